@@ -1,4 +1,8 @@
-"""float32 linear layers through oneDNN. torch's default, MKL, is half as fast on AMD's cores."""
+"""float32 linear layers through oneDNN, on CPUs with AVX-512.
+
+torch's default, MKL, leaves AVX-512 unused on AMD's cores, and is half as fast there. With AVX2 alone it is
+a fifth faster than oneDNN. The choice is a rule and not a timing, so that a replay gives the same bits.
+"""
 
 from functools import cache
 from typing import Any
@@ -11,7 +15,7 @@ _FEWEST_WEIGHTS = 1 << 16
 
 
 def quicken(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in model.modules() if _is_onednn_quicker() else ():
         if type(module) is nn.Linear and module.weight.numel() >= _FEWEST_WEIGHTS:
             module.__class__ = QuickLinear
 
@@ -20,7 +24,7 @@ class QuickLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         is_plain = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if not (is_plain and input.is_cpu and input.numel() and _has_onednn()):
+        if not (is_plain and input.is_cpu and input.numel()):
             return super().forward(input)
         product: Any = (_Product.apply if torch.is_grad_enabled() else _times)(input, weight)
         return product if self.bias is None else product + self.bias
@@ -48,9 +52,9 @@ def _times(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 @cache
-def _has_onednn() -> bool:
+def _is_onednn_quicker() -> bool:
     """The operator is the one that torch's compiler calls, and torch does not promise to keep it."""
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     try:
         return _times(torch.ones(2, 3, device="cpu"), torch.ones(1, 3, device="cpu")).tolist() == [[3], [3]]
