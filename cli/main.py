@@ -25,7 +25,7 @@ for command in (
         running.show_id,
     ),
     *(reading.status, reading.audit, reading.calibrate, preparing.evaluate, reading.export),
-    *(ordering.admit, ordering.revoke, ordering.ban, ordering.unban, ordering.recover),
+    *ordering.COMMANDS,
 ):
     app.command({"show_id": "id", "evaluate": "eval"}.get(command.__name__, command.__name__))(command)
 

@@ -74,3 +74,6 @@ def _order(kind: str, target: str, peer: str, key: Path | None, done: str, role:
             screen.activity,
         )
     print(f"{done} {peer}.")
+
+
+COMMANDS = (admit, revoke, ban, unban, recover)

@@ -214,6 +214,9 @@ class OrderKind(StrEnum):
     BAN = "ban"
     UNBAN = "unban"
     RECOVER = "recover"
+    PAUSE = "pause"
+    RESUME = "resume"
+    ROLLBACK = "rollback"
 
 
 class Order(Document):
@@ -233,6 +236,8 @@ class Order(Document):
     """What an admitted peer may be."""
     parent: Hash | None = None
     """The commit from which a recovery goes on, with `peer` as the only voter."""
+    step: Count | None = None
+    """The version whose weights a rollback brings back."""
 
     @model_validator(mode="after")
     def _has_what_its_kind_needs(self) -> Self:
@@ -240,11 +245,14 @@ class Order(Document):
             OrderKind.AMEND: {"recipe"},
             OrderKind.ADMIT: {"peer", "role"},
             OrderKind.RECOVER: {"peer", "parent"},
+            OrderKind.PAUSE: set[str](),
+            OrderKind.RESUME: set[str](),
+            OrderKind.ROLLBACK: {"step"},
         }.get(self.kind, {"peer"})
-        if {
-            name for name in ("recipe", "peer", "role", "parent") if getattr(self, name) is not None
-        } != needs:
-            raise ValueError(f"an order to {self.kind} names {' and '.join(sorted(needs))}, and nothing else")
+        fields = ("recipe", "peer", "role", "parent", "step")
+        if {name for name in fields if getattr(self, name) is not None} != needs:
+            named = " and ".join(sorted(needs)) or "its run"
+            raise ValueError(f"an order to {self.kind} names {named}, and nothing else")
         return self
 
 

@@ -69,6 +69,7 @@ class Status:
     metrics: dict[str, int | float]
     """Of the last step."""
     peers: list[Peer]
+    paused: bool = False
     epoch: int = 0
     abandoned_steps: Sequence[int] = ()
     """Those that this node had committed, and that a recovery left behind."""
@@ -101,6 +102,7 @@ class Status:
             steps=state.recipe.training.steps,
             finished=state.ended,
             private=state.recipe.access.private,
+            paused=state.paused,
             epoch=state.epoch,
             abandoned_steps=run.ledger.abandoned_steps(),
             policy_hash=state.policy_hash.hex(),

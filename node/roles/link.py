@@ -37,6 +37,7 @@ class Link:
     listening: Sequence[Address] = ()
     folder: Folder | None = None
     activity: Activity = field(default_factory=Activity)
+    options: Options = field(default_factory=Options)
 
     @property
     def invite(self) -> Invite:
@@ -140,7 +141,7 @@ async def listen(
         identity, addresses, options.announce, upnp=options.upnp, upload=options.caps.upload
     ) as network:
         discovery = Discovery(network, run, seeds, map(Address.parse, peers), is_relay=is_relay)
-        link = Link(run, network, discovery, addresses, folder, activity)
+        link = Link(run, network, discovery, addresses, folder, activity, options)
         folder.write_invite(link.invite)
         yield link
 

@@ -55,6 +55,8 @@ class Member:
         link.discovery.hurry()
         if link.folder is not None:
             rewrite_metrics(link.folder.metrics, history(run))
+        for watcher in link.options.watchers:
+            watcher(self)
 
     @property
     def _other_trainers(self) -> list[str]:

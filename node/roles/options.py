@@ -1,10 +1,14 @@
 """What a node's own user decides, whatever the run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...swarm.address import Address
 from ..run.needs import Caps
+
+if TYPE_CHECKING:
+    from .member import Member
 
 
 @dataclass(frozen=True)
@@ -18,3 +22,7 @@ class Options:
     caps: Caps = Caps()  # noqa: RUF009 (frozen)
     engine: str = "auto"
     tensor_parallel: int = 1
+    name: str | None = None
+    """What dashboards call this node."""
+    watchers: Sequence[Callable[["Member"], None]] = ()
+    """Each is called on the node's loop, once the node holds the run."""

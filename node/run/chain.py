@@ -59,6 +59,7 @@ class RunState:
     orders: int = 0
     source: SourceState = SourceState()  # noqa: RUF009 (frozen)
     ended: bool = False
+    paused: bool = False
     admitted: frozenset[str] = frozenset()
     banned: Mapping[str, str] = field(default_factory=dict)
     """Why each banned peer is."""
@@ -169,6 +170,10 @@ class RunState:
                 return replace(state, banned={**self.banned, peer: BY_THE_OWNER})
             case OrderKind.UNBAN:
                 return replace(state, banned={each: why for each, why in self.banned.items() if each != peer})
+            case OrderKind.PAUSE | OrderKind.RESUME:
+                return replace(state, paused=order.kind is OrderKind.PAUSE)
+            case OrderKind.ROLLBACK:
+                return state
 
     def _breach(self, commit: Commit) -> str | None:
         link = (commit.chain, commit.height, commit.parent)

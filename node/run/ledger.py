@@ -49,6 +49,7 @@ class Ledger:
         self.rewinds = 0
         """How often a recovery has abandoned commits since this was opened."""
         self._opening = opening
+        self._seen: int | None = None
         self._lock = threading.Lock()
         with self._using():
             self._db = sqlite3.connect(path, timeout=30, check_same_thread=False)
@@ -63,6 +64,14 @@ class Ledger:
     @cached_property
     def state(self) -> RunState:
         return self.state_before(1 << 62)
+
+    def refresh(self) -> bool:
+        """Take in what another process has written. Returns whether it wrote anything."""
+        with self._using():
+            seen, self._seen = self._seen, self._db.execute("PRAGMA data_version").fetchone()[0]
+        if seen != self._seen:
+            self.state = self.state_before(1 << 62)
+        return seen != self._seen
 
     def close(self) -> None:
         with self._using():
@@ -227,8 +236,8 @@ class Ledger:
     def _after_orders(self, height: int) -> RunState:
         """As the orders, bans and ends below `height` leave it; its head and step may be older."""
         state = self._opening
-        kinds = (CommitKind.ORDER.value, CommitKind.END.value)
-        for each in self._select("kind IN (?, ?) AND height < ? ORDER BY height", *kinds, height):
+        kinds = (CommitKind.ORDER.value, CommitKind.ROLLBACK.value, CommitKind.END.value)
+        for each in self._select("kind IN (?, ?, ?) AND height < ? ORDER BY height", *kinds, height):
             state = state.after(Commit.decode(each.body), each.id)
         return state
 

@@ -1,0 +1,1 @@
+"""The dashboard: a JSON API, and the pages that show it."""

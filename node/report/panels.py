@@ -1,0 +1,258 @@
+"""What a dashboard shows, as its JSON API gives it. Every string may hold a peer's text."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Panel(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, json_schema_serialization_defaults_required=True
+    )
+
+
+class Health(Panel):
+    state: Literal["training", "starting", "paused", "finished", "stopped", "troubled", "stalled", "unknown"]
+    """`stopped`: the folder's node is not running. `unknown`: no trainer answers."""
+    sentence: str
+
+    @property
+    def is_well(self) -> bool:
+        return self.state not in ("stopped", "stalled", "unknown")
+
+
+class Alert(Panel):
+    kind: Literal[
+        "no_step", "no_quorum", "no_signal", "failing_reward", "refusals", "late_worker", "filling_disk"
+    ]
+    severity: Literal["warning", "critical"]
+    text: str
+    remedy: str
+    peer: str | None = None
+
+
+class Viewer(Panel):
+    node: str | None
+    """The node that this dashboard runs in, or whose folder it reads."""
+    is_public: bool
+    """Without the token: no held-out task, no address and no control."""
+    can_control: bool
+    why_not: str | None
+    """What the controls lack."""
+
+
+class Overview(Panel):
+    run_id: str
+    model: str
+    health: Health
+    alerts: list[Alert]
+    viewer: Viewer
+    step: int
+    steps: int
+    height: int
+    """The last commit's. It changes whenever the ledger does."""
+    policy_hash: str
+    paused: bool
+    finished: bool
+    seconds_since_step: float | None
+    seconds_left: float | None
+    reward: float | None
+    eval_reward: float | None
+    """The newest held-out score."""
+    base_eval_reward: float | None
+    tokens_per_second: float | None
+    workers: int | None
+    """How many are at work. None without a trainer's report."""
+    accepted: int
+    """Groups, summed over the ledger."""
+    rejected: dict[str, int]
+    patch_bytes: int
+    """Of every patch so far."""
+    bytes_saved: int
+    """For each worker, against downloading every version whole."""
+
+
+class Line(Panel):
+    steps: list[int]
+    values: list[float]
+
+
+class Series(Panel):
+    stride: int
+    """How many steps each point is the mean of."""
+    lines: dict[str, Line]
+    """By the keys of metrics.jsonl, with `patch_bytes` and `tokens_per_second`."""
+    rollbacks: dict[int, int]
+    """The step that each rollback made, and the step whose weights it has."""
+
+
+class Condition(StrEnum):
+    WORKING = "working"
+    IDLE = "idle"
+    """Connected, with no work to be had."""
+    SLOW = "slow"
+    OUT_OF_DATE = "out_of_date"
+    UNREACHABLE = "unreachable"
+    DISHONEST = "dishonest"
+    """Its proofs fail."""
+    BANNED = "banned"
+    """By the owner, which needs no evidence."""
+    UNKNOWN = "unknown"
+    """No trainer's report is to be had, as after the run's end."""
+
+
+class Claims(Panel):
+    """What a peer says of itself. Nothing checks it."""
+
+    name: str | None = None
+    version: int | None = None
+    """Of the policy that it holds."""
+    device: str | None = None
+    software: str | None = None
+
+
+class PeerRow(Panel):
+    id: str
+    role: Literal["trainer", "worker"]
+    condition: Condition
+    why: str
+    """The condition's cause, as a sentence."""
+    accepted: int
+    rejected: dict[str, int]
+    share: float
+    """Of all accepted groups."""
+    banned: str | None
+    admitted: bool
+    voter: bool
+    claims: Claims
+    seconds_a_group: float | None
+    """As a trainer has timed it."""
+    seconds_since_seen: float | None
+    seen_by: list[str]
+    """The trainers that are in touch with it."""
+    address: str | None = None
+    """If this node knows it. Never in the public view."""
+
+
+class Peers(Panel):
+    peers: list[PeerRow]
+    reasons: dict[str, str]
+    """What each reason for a refusal means."""
+
+
+class TrainerRow(Panel):
+    id: str
+    name: str | None
+    voter: bool
+    reachable: bool | None
+    leads: bool
+    step: int | None
+    doing: str | None
+    """In its own words. Never in the public view."""
+    free_disk: int | None
+    """Bytes."""
+
+
+class Spread(Panel):
+    version: int
+    workers: int
+    """How many say that this is the newest that they hold."""
+
+
+class Trainers(Panel):
+    trainers: list[TrainerRow]
+    has_quorum: bool | None
+    quorum: str
+    """As a sentence."""
+    epoch: int
+    version: int
+    policy_hash: str
+    model_bytes: int
+    patch_bytes: int
+    """Of the newest version."""
+    spread: list[Spread]
+    """The newest version first."""
+    step_seconds: dict[str, float]
+    """Where the time of a recent step went, on average, by chore."""
+
+
+class GroupRow(Panel):
+    step: int
+    index: int
+    worker: str
+    version: int
+    prompt: str
+    """Its end, at most 200 characters."""
+    rewards: list[float | None]
+    reward: float | None
+    """Their mean."""
+    use: Literal["learned", "flat", "replaced", "left_out"]
+
+
+class Groups(Panel):
+    groups: list[GroupRow]
+    steps: list[int]
+    """Those that were searched."""
+    note: str | None
+    """Why some or all are missing."""
+
+
+class Token(Panel):
+    text: str
+    logit: float | None
+    """As the worker's proof has it."""
+    logit_error: float | None
+    """How far the verifier's is from that."""
+    lead: float | None
+    """By how much the token won its draw. Below zero, it lost."""
+    logprob: float | None
+    doubtful: bool
+    """Whether its evidence is outside the tolerances."""
+
+
+class Sample(Panel):
+    text: str
+    tokens: list[Token]
+    stopped: bool
+    reward: float | None
+    scores: dict[str, float | None]
+    """Each reward function's, before its weight."""
+
+
+class Transcript(Panel):
+    step: int
+    index: int
+    worker: str
+    version: int
+    prompt: str
+    samples: list[Sample]
+    verdict: str
+    """`accepted`, or a refusal's reason."""
+    logit_error: float | None
+    least_lead: float | None
+    tolerances: dict[str, float]
+
+
+class Transcripts(Panel):
+    """The refused groups for which a peer was banned."""
+
+    transcripts: list[Transcript]
+    note: str | None
+
+
+class Sitting(Panel):
+    step: int
+    completion: str
+    reward: float | None
+
+
+class HeldOut(Panel):
+    """One held-out task, as each examined version answered it."""
+
+    task: int
+    tasks: int
+    prompt: str | None
+    sittings: list[Sitting]
+    note: str | None
+    """Why there are none."""
