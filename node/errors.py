@@ -5,11 +5,19 @@ class NodeError(Exception):
     """Something that the user can mend. The message names the thing, the cause and the remedy."""
 
 
-class FolderInUse(NodeError):
+class Transient(NodeError):
+    """A failure that may pass with nothing changed here, so that a later start is worth a try."""
+
+
+class FolderInUse(Transient):
     """Another process holds the folder's lock."""
 
 
-class Banned(NodeError):
+class ShutOut(NodeError):
+    """The run does not want this key, and only its owner can change that."""
+
+
+class Banned(ShutOut):
     """The run will take no more work from this key."""
 
     def __init__(self, peer: str, why: str) -> None:

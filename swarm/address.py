@@ -10,7 +10,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator
 
-from .errors import SwarmError
+from .errors import BadInput
 from .identity import check_peer_id
 
 _PATTERN = re.compile(
@@ -48,7 +48,7 @@ class Address:
             return cls(*_split(text, dialable))
         except ValueError as error:
             example = "/ip4/192.0.2.1/tcp/4001" + ("/p2p/12D3KooW…" if dialable else "")
-            raise SwarmError(f"{text[:120]!r} is no address: {error}. One looks like {example}") from None
+            raise BadInput(f"{text[:120]!r} is no address: {error}. One looks like {example}") from None
 
     def __str__(self) -> str:
         circuit = f"/p2p/{self.via}/p2p-circuit" if self.via else ""

@@ -5,6 +5,10 @@ class SwarmError(Exception):
     """The network, a key or a peer's message let us down."""
 
 
+class BadInput(SwarmError):
+    """An address or a key file is not one."""
+
+
 class BadMessage(SwarmError):
     """Bytes that are too many, malformed or wrongly signed."""
 

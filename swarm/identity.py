@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -9,7 +10,7 @@ import base58
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from .errors import BadMessage, SwarmError
+from .errors import BadInput, BadMessage
 from .files import write_durably
 
 # libp2p's protobuf headers for an Ed25519 private key, and for a public key inside a peer id.
@@ -32,7 +33,7 @@ class Identity:
             data = file.read(128)
         identity = cls(data[4:36]) if len(data) == 68 else None
         if identity is None or identity.to_bytes() != data:
-            raise SwarmError(
+            raise BadInput(
                 f"{path} is not an Ed25519 key in libp2p's format. "
                 "Restore it from a backup, or move it away to get a new identity."
             )
@@ -77,6 +78,7 @@ def short_id(peer: str) -> str:
     return f"…{peer[-6:]}"
 
 
+@lru_cache(maxsize=8192)  # Decoding base58 is most of the cost of reading a commit.
 def _public_key(peer: str) -> Ed25519PublicKey:
     spelt_well = len(peer) == _ID_LENGTH and peer.isascii() and peer.isalnum()
     raw = base58.b58decode(peer) if spelt_well else b""

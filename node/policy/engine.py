@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from ..errors import NodeError, describe
+from ..errors import NodeError, Transient, describe
 from ..records import Completion, Job
 from .batch import Batch, Request
 from .decoders import Decoder, best_decoder
@@ -153,11 +153,11 @@ def next_job(waiting: deque[Job]) -> Job | None:
 def _failure(error: Exception) -> NodeError:
     log.error("generation failed", exc_info=error)
     if is_out_of_memory(error):
-        return NodeError(
+        return Transient(
             "Even one row of the run's model takes more memory than this node has, or said it would use."
         )
     return (
         error
         if isinstance(error, NodeError)
-        else NodeError(f"The run's model fails to run ({describe(error)}).")
+        else Transient(f"The run's model fails to run ({describe(error)}).")
     )

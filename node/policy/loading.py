@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import find_adapter_config_file
 
 from ...swarm.shards import ShardStore
-from ..errors import NodeError, describe
+from ..errors import NodeError, Transient, describe
 from ..recipe import Lora
 from ..run.manifest import Adapter, ModelFacts
 from ..run.text import locate
@@ -57,7 +57,8 @@ def import_model(
     except NodeError:
         raise
     except Exception as error:  # transformers raises a dozen kinds for a model that it cannot load.
-        raise NodeError(
+        is_the_hubs = isinstance(error, OSError) and not folder.is_dir()
+        raise (Transient if is_the_hubs else NodeError)(
             f'model.name: "{name}" cannot be loaded ({describe(error)}). Name a causal language model '
             "with safetensors weights and a tokenizer, by its hub id or by a folder beside the run file."
         ) from None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...swarm.shards import Blob, MissingShard
-from ..errors import NodeError
+from ..errors import Transient
 from ..run.best import best_step
 from ..run.folder import Run
 from ..run.landmark import Best, Landmark
@@ -59,7 +59,7 @@ class Versions:
         """Like `reach`, and then hold the result against the committed hash."""
         if self.reach(version).hash() != self._hash_of(version):
             self.held = self.policy.base_hash = None
-            raise NodeError(
+            raise Transient(
                 f"Version {version}, rebuilt from its patches, does not have the hash in the ledger. "
                 "Either this machine's memory is faulty or the run's trainers published a wrong patch."
             )

@@ -10,7 +10,7 @@ from ...swarm.errors import Refused, SwarmError
 from ...swarm.identity import short_id
 from ...swarm.rpc import Rpc
 from ...swarm.wire import MIB, Hash, Message
-from ..errors import NodeError
+from ..errors import Transient
 from ..learn.exchange import Exchange
 from ..learn.gradient import Gradient, Thrift
 from ..learn.update import Updater
@@ -18,13 +18,14 @@ from ..policy.compute import Compute
 from ..policy.engine import TransformersEngine
 from ..policy.pack import Witness
 from ..records import Batch, Commit, CommitKind, Contribution, Group, SourceState
-from ..report.metrics import measure
+from ..report.metrics import measure, stamped
 from ..rollouts.hearing import Refuted
 from ..rollouts.plan import plan, tasks_per_step
 from ..rollouts.rounds import Round, is_for
 from ..rollouts.tally import Tally
 from ..run.chain import RunState
-from ..tasks.evaluation import Exam, Exams, sit
+from ..run.exams import Exams
+from ..tasks.evaluation import exam_of, sit
 from ..tasks.marking import Remarks
 from .intake import Intake
 from .member import Member
@@ -136,7 +137,7 @@ class Attempts:
         marks = await self._compute(timed, subject.course, subject.prompts, engine, stop_ids, step, progress)
         for failure in Remarks.of(marks).failures:
             self._activity.warn(f"Evaluating step {step}: {failure}. Those tasks are left out.")
-        Exams(self._run.path).save(step, exam := Exam.of(marks))
+        Exams(self._run.path).save(step, exam := exam_of(marks))
         return exam.reward
 
     def _can_verify_in_training(self, state: RunState, step: int) -> bool:
@@ -209,8 +210,8 @@ class Attempts:
             "batch": draft.batch,
             "source": SourceState(drawn=state.source.drawn + tasks_per_step(state)),
             "contributions": credit,
-            "metrics": measure(
-                batch.groups, gradient_norm=draft.gradient_norm, eval_reward=held_out, **figures
+            "metrics": stamped(
+                measure(batch.groups, gradient_norm=draft.gradient_norm, eval_reward=held_out, **figures)
             ),
         }
         await self._team.agree(
@@ -243,7 +244,7 @@ class Attempts:
 
     def _show_failures(self, step: int, batch: Batch, remarks: Remarks) -> None:
         if remarks.failures and all(each.reward is None for group in batch.groups for each in group.rollouts):
-            raise NodeError(
+            raise Transient(
                 f"No rollout of step {step} could be scored: {remarks.failures[0]}. Mend it and start again."
             )
         for failure in remarks.failures:

@@ -111,6 +111,7 @@ def _leftovers(run: Run, compute: Compute, options: Options, workers: int) -> Op
         caps=Caps(gpu_memory=local_share(run, compute, options, workers)),
         engine=options.engine,
         tensor_parallel=options.tensor_parallel,
+        name=options.name,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...swarm.address import Address
-from ..errors import NodeError
+from ..errors import NodeError, Transient
 
 LOOPBACK = Address("ip4", "127.0.0.1", 0)
 
@@ -35,7 +35,7 @@ async def claim(wanted: Sequence[Address], kept_port: int) -> list[Address]:
                 replace(address, port=address.port or kept_port), insist=bool(address.port)
             )
         except OSError as error:
-            raise NodeError(f"Cannot listen on {address}: {error.strerror}. Change --listen.") from None
+            raise Transient(f"Cannot listen on {address}: {error.strerror}. Change --listen.") from None
         claimed.append(replace(address.bare, port=port))
         kept_port = kept_port if address.port else port
     return claimed

@@ -13,7 +13,7 @@ from ...swarm.broadcast import Broadcast
 from ...swarm.errors import BadMessage, Refused, SwarmError, Unreachable
 from ...swarm.identity import short_id
 from ...swarm.shards import Blob, MissingShard
-from ..errors import Banned, NodeError
+from ..errors import Banned, NodeError, Transient
 from ..records import Commit
 from ..report.activity import Activity
 from ..report.metrics import append_metrics, rewrite_metrics
@@ -138,7 +138,7 @@ class Member:
                 try:
                     await asyncio.wait_for(self.fetch(damage.blob, "a damaged shard"), MENDING_SECONDS)
                 except TimeoutError:
-                    raise NodeError(f"{damage}, and no peer has it. Restore it from a backup.") from None
+                    raise Transient(f"{damage}, and no peer has it. Restore it from a backup.") from None
 
     async def pause(self, seconds: float = RETRY_SECONDS) -> None:
         """Wait before trying again, while discovery looks for whoever is missing."""

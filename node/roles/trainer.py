@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ...swarm.errors import Refused
 from ...swarm.identity import Identity
 from ...swarm.wire import Signed
-from ..errors import NodeError
+from ..errors import NodeError, ShutOut
 from ..learn.update import Updater
 from ..policy.compute import Compute
 from ..policy.packing import Packer
@@ -243,4 +243,4 @@ class Trainer:
         await team.changed.until(lambda: self._me not in self._run.state.trainers)
         # Ours may be the only copy of that commit. The others stop answering once they have it.
         await team.changed.until(lambda: not team.heard, FAREWELL_SECONDS)
-        raise NodeError("The run's owner has revoked this trainer's admission.")
+        raise ShutOut("The run's owner has revoked this trainer's admission.")

@@ -10,7 +10,7 @@ import torch
 from ...swarm.identity import Identity
 from ...swarm.wire import MIB
 from ...verify import Tolerance
-from ..errors import Banned, NodeError
+from ..errors import Banned, NodeError, Transient
 from ..policy.compute import Compute
 from ..policy.engine import Engine, TransformersEngine
 from ..policy.loading import build_policy, go_offline, quiet_libraries
@@ -106,7 +106,7 @@ async def take_part(
                 await work_on_the_last_history(engine, candidates[:1])
             except EngineFault as fault:
                 if not rig.is_optional:
-                    raise NodeError(f"{fault} The log says more. Try --engine transformers.") from None
+                    raise Transient(f"{fault} The log says more. Try --engine transformers.") from None
                 activity.warn(f"{fault} The transformers engine takes over.")
             await compute(engine.close)
             policy = await new_policy(compute.device)

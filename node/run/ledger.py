@@ -12,9 +12,10 @@ from typing import Any
 
 from ...swarm.errors import BadMessage
 from ...swarm.wire import MIB, Signed
-from ..errors import NodeError
+from ..errors import NodeError, Transient
 from ..recipe import Recipe
-from ..records import Commit, CommitKind, Contribution, Order, OrderKind
+from ..records import Ban, Commit, CommitKind, Contribution, Order, OrderKind
+from . import rollup
 from .chain import Certificate, RunState
 
 FORMAT = 1
@@ -30,12 +31,13 @@ CREATE TABLE IF NOT EXISTS commits (
 );
 -- The commits that a recovery has left behind.
 CREATE TABLE IF NOT EXISTS abandoned AS SELECT * FROM commits WHERE 0;
-CREATE INDEX IF NOT EXISTS commits_by_step ON commits (chain, step);
+CREATE INDEX IF NOT EXISTS commits_by_step ON commits (chain, step, height);
 CREATE INDEX IF NOT EXISTS commits_by_kind ON commits (chain, kind, height);
 -- The sum of all contributions. The outcome is a refusal's reason, or empty for accepted groups.
 CREATE TABLE IF NOT EXISTS credit (
     chain BLOB, peer TEXT, outcome TEXT, groups INTEGER, PRIMARY KEY (chain, peer, outcome)
 );
+{rollup.SCHEMA}
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -48,9 +50,10 @@ class Ledger:
         self.path = path
         self.rewinds = 0
         """How often a recovery has abandoned commits since this was opened."""
+        self.rollup = rollup.Rollup(opening.chain, self._execute)
         self._opening = opening
         self._seen: int | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         with self._using():
             self._db = sqlite3.connect(path, timeout=30, check_same_thread=False)
             # A commit that peers have seen must outlive a power cut.
@@ -67,11 +70,19 @@ class Ledger:
 
     def refresh(self) -> bool:
         """Take in what another process has written. Returns whether it wrote anything."""
-        with self._using():
+        with self._using(), self._db:
             seen, self._seen = self._seen, self._db.execute("PRAGMA data_version").fetchone()[0]
-        if seen != self._seen:
-            self.state = self.state_before(1 << 62)
-        return seen != self._seen
+            if seen != self._seen:
+                self._db.execute("BEGIN")  # One moment's view.
+                state = self.state
+                is_ours = any(each.id == state.head for each in self._select("height = ?", state.height))
+                self.state = self._advance(state if is_ours else self._opening, 1 << 62)
+            return seen != self._seen
+
+    def forgo_durability(self) -> None:
+        """For a scratch copy: no commit waits for the disk, and a crash may damage the file."""
+        with self._using():
+            self._db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
 
     def close(self) -> None:
         with self._using():
@@ -88,7 +99,7 @@ class Ledger:
         commit = before.check(certificate)
         with self._using(), self._db:
             if rewinds:
-                self._abandon(commit.height)
+                self._abandon(before)
             row = (
                 commit.chain,
                 commit.height,
@@ -99,6 +110,8 @@ class Ledger:
             )
             self._db.execute("INSERT INTO commits VALUES (?, ?, ?, ?, ?, ?)", row)
             self._add_credit(commit, 1)
+            if commit.step > before.step:
+                self.rollup.add(commit.step)
         self.state = before.after(commit, certificate.id)
         self.rewinds += rewinds
         return commit
@@ -114,9 +127,9 @@ class Ledger:
         is_genuine = (recovery.signer, order.run, order.kind) == (state.owner, state.chain, OrderKind.RECOVER)
         if not (is_genuine and order.epoch > state.epoch > 0):
             return False
-        before = self.state_before(start := self.end_of_epoch(state.epoch - 1))
+        before = self.state_before(self.end_of_epoch(state.epoch - 1))
         with self._using(), self._db:
-            self._abandon(start)
+            self._abandon(before)
         self.state, self.rewinds = before, self.rewinds + 1
         return True
 
@@ -154,6 +167,21 @@ class Ledger:
             yield from (Commit.decode(certificate.body) for certificate in page)
             start += len(page)
 
+    def recent(self, count: int, kind: CommitKind | None = None) -> list[Commit]:
+        """The last `count` commits, of any kind or of one, the oldest first."""
+        condition, values = ("kind = ?", [kind.value]) if kind else ("1", [])
+        found = self._select(f"{condition} ORDER BY height DESC LIMIT ?", *values, max(count, 0))
+        return [Commit.decode(each.body) for each in reversed(found)]
+
+    def last_ban_of(self, peer: str) -> tuple[Commit, Ban] | None:
+        """By a trainer, whether or not it still holds."""
+        condition = "kind = ? AND instr(certificate, ?) ORDER BY height DESC"
+        for each in self._select(condition, CommitKind.ORDER.value, peer.encode(errors="replace")):
+            commit = Commit.decode(each.body)
+            if ban := next((ban for ban in commit.bans if ban.peer == peer), None):
+                return commit, ban
+        return None
+
     def commit_of(self, step: int) -> Commit:
         """The commit that made version `step`."""
         found = self._select("step = ? ORDER BY height LIMIT 1", step)
@@ -163,7 +191,7 @@ class Ledger:
 
     def recipe_at(self, height: int) -> Recipe:
         """The recipe under which the commit at `height` was made."""
-        return self._after_orders(height).recipe
+        return self._after_orders(self._opening, height).recipe
 
     def credit(self) -> list[Contribution]:
         """Each worker's contributions, summed over the chain."""
@@ -212,12 +240,13 @@ class Ledger:
             return chain, (max(state.step, 0), "the ledger's totals of credit are not the sum of its commits")
         return chain, None
 
-    def _abandon(self, height: int) -> None:
-        beyond, values = "FROM commits WHERE chain = ? AND height >= ?", (self._opening.chain, height)
+    def _abandon(self, kept: RunState) -> None:
+        beyond, values = "FROM commits WHERE chain = ? AND height > ?", (kept.chain, kept.height)
         for (data,) in self._db.execute(f"SELECT certificate {beyond}", values).fetchall():
             self._add_credit(Commit.decode(Certificate.decode(data).body), -1)
         self._db.execute(f"INSERT INTO abandoned SELECT * {beyond}", values)
         self._db.execute(f"DELETE {beyond}", values)
+        self.rollup.forget_after(kept.step)
 
     def _add_credit(self, commit: Commit, sign: int) -> None:
         self._db.executemany(
@@ -228,24 +257,30 @@ class Ledger:
 
     def state_before(self, height: int) -> RunState:
         """That which the commit at `height` follows."""
-        for last in self._select("height < ? ORDER BY height DESC LIMIT 1", height):
-            commit = Commit.decode(last.body)
-            return self._after_orders(commit.height).after(commit, last.id)
-        return self._opening
+        return self._advance(self._opening, height)
 
-    def _after_orders(self, height: int) -> RunState:
+    def _advance(self, state: RunState, height: int) -> RunState:
+        for last in self._select("height > ? AND height < ? ORDER BY height DESC LIMIT 1", state.height, height):
+            commit = Commit.decode(last.body)
+            return self._after_orders(state, commit.height).after(commit, last.id)
+        return state
+
+    def _after_orders(self, state: RunState, height: int) -> RunState:
         """As the orders, bans and ends below `height` leave it; its head and step may be older."""
-        state = self._opening
         kinds = (CommitKind.ORDER.value, CommitKind.ROLLBACK.value, CommitKind.END.value)
-        for each in self._select("kind IN (?, ?, ?) AND height < ? ORDER BY height", *kinds, height):
+        # The plus keeps SQLite from walking the whole chain in order to spare itself a sort.
+        condition = "kind IN (?, ?, ?) AND height > ? AND height < ? ORDER BY +height"
+        for each in self._select(condition, *kinds, state.height, height):
             state = state.after(Commit.decode(each.body), each.id)
         return state
 
     def _select(self, condition: str, *values: Any) -> list[Certificate]:
         query = f"SELECT certificate FROM commits WHERE chain = ? AND {condition}"
+        return [Certificate.decode(data) for (data,) in self._execute(query, self._opening.chain, *values)]
+
+    def _execute(self, statement: str, *values: Any) -> list[Any]:
         with self._using():
-            rows = self._db.execute(query, (self._opening.chain, *values)).fetchall()
-        return [Certificate.decode(data) for (data,) in rows]
+            return self._db.execute(statement, values).fetchall()
 
     @contextmanager
     def _using(self) -> Iterator[None]:
@@ -253,7 +288,8 @@ class Ledger:
             with self._lock:
                 yield
         except sqlite3.Error as error:
-            raise NodeError(f"The ledger {self.path} cannot be used: {error}.") from None
+            kind = Transient if isinstance(error, sqlite3.OperationalError) else NodeError  # Full, or busy.
+            raise kind(f"The ledger {self.path} cannot be used: {error}.") from None
 
 
 def _credit_of(commit: Commit) -> Counter[tuple[str, str]]:

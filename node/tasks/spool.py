@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import NodeError
+from ..errors import NodeError, Transient
 from .columns import BadRow
 from .task import MAX_DEPTH, MAX_ROW, Rows, Task, rank
 from .wording import Wording
@@ -51,7 +51,7 @@ class Spool:
                     self.columns |= dict.fromkeys(columns)
             self._file.flush()
         except OSError as error:
-            raise NodeError(
+            raise Transient(
                 f"The tasks of {name} cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
                 "Make room there, or name another folder in TMPDIR."
             ) from None

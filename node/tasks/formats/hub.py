@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...errors import NodeError, describe
+from ...errors import NodeError, Transient, describe
 from ...run.text import locate
 from ..task import Rows
 from .objects import read_object
@@ -33,7 +33,8 @@ def read_hub(name: str, beside: Path, options: dict[str, Any], splits: tuple[str
         else:
             data = datasets.load_dataset(place, **options)
     except Exception as error:
-        raise NodeError(
+        is_the_hubs = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+        raise (Transient if is_the_hubs else NodeError)(
             f"{name} cannot be loaded ({describe(error.__cause__ or error)}). Check its name and "
             "tasks.options, such as name and split; for a gated data set, run `hf auth login`."
         ) from None

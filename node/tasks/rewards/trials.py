@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import NodeError, describe
+from ...errors import NodeError, Transient, describe
 from .catalog import Reward
 from .messages import Call, Loaded, Outcome, failed
 from .process import Lost, Process
@@ -129,11 +129,11 @@ class Trials:
             self.close()
             names = ", ".join(reward.use for reward in self._rewards)[:300]
             if isinstance(error, TimeoutError):
-                raise NodeError(f"Loading {names} took over {_LOADING:g} s.") from None
+                raise Transient(f"Loading {names} took over {_LOADING:g} s.") from None
             if isinstance(error, Lost):
                 raise NodeError(f"Loading {names} {error}. Try to import it in Python.") from None
             if isinstance(error, OSError):
-                raise NodeError(f"No process can be started for {names} ({describe(error)}).") from None
+                raise Transient(f"No process can be started for {names} ({describe(error)}).") from None
             raise
 
 
