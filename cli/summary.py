@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..node.roles.audit import Audit
     from ..node.roles.demo import Outcome
     from ..node.roles.doctor import Finding
-    from ..node.tasks.evaluation import Sample
+    from ..node.run.exams import Sample
     from ..verify import Evidence
 
 _SAMPLES = 4

@@ -17,6 +17,8 @@ MAX_EXHIBITS = 32
 
 Words = Annotated[bytes, Field(strict=True, max_length=4 * MAX_SEQUENCE)]
 """Little-endian 32-bit values, one for each token: ids, logits or log-probabilities."""
+Halves = Annotated[bytes, Field(strict=True, max_length=2 * MAX_SEQUENCE)]
+"""Little-endian bfloat16 values, one for each token."""
 Name = Annotated[str, Field(max_length=64)]
 Role = Literal["trainer", "worker"]
 StopIds = Annotated[tuple[Count, ...], Field(max_length=64)]
@@ -28,6 +30,21 @@ def pack_ids(ids: Sequence[int]) -> bytes:
 
 def unpack_ids(words: bytes) -> tuple[int, ...]:
     return struct.unpack_from(f"<{len(words) // 4}I", words)
+
+
+def unpack_floats(words: bytes) -> tuple[float, ...]:
+    return struct.unpack_from(f"<{len(words) // 4}f", words)
+
+
+def pack_halves(values: Sequence[float]) -> bytes:
+    """Rounded toward zero, so that what was within a tolerance stays so."""
+    return memoryview(struct.pack(f"<{len(values)}f", *values)).cast("H")[1::2].tobytes()
+
+
+def unpack_halves(halves: bytes) -> tuple[float, ...]:
+    words = bytearray(4 * (count := len(halves) // 2))
+    words[2::4], words[3::4] = halves[: 2 * count : 2], halves[1::2]
+    return unpack_floats(bytes(words))
 
 
 class Slot(Message):
@@ -133,11 +150,20 @@ class Rollout(Message):
         return unpack_ids(b"".join(segment.tokens for segment in sampled))
 
 
+class Trace(Message):
+    """The verifier's evidence on one completion, for people to read. No verdict rests on this copy."""
+
+    errors: Halves
+    leads: Halves
+
+
 class Exhibit(Message):
     """A lease and its answer, as they were signed."""
 
     lease: Signed
     answer: Signed
+    traces: Annotated[tuple[Trace, ...], Field(max_length=MAX_GROUP_SIZE)] = ()
+    """For each completion, once the verifier has seen it."""
 
 
 class Turn(Exhibit):
@@ -156,6 +182,8 @@ class Group(Message):
     rollouts: tuple[Rollout, ...]
     replaced: bool = False
     """It was flat, and a refill is learned from in its place."""
+    scores: Annotated[dict[Name, tuple[float | None, ...]], Field(max_length=64)] = {}
+    """By reward function: its score for each rollout, before its weight."""
 
     @property
     def is_flat(self) -> bool:
@@ -196,6 +224,8 @@ class Dossier(Document):
     KIND: ClassVar[str] = "dossier"
 
     exhibits: Annotated[tuple[Exhibit, ...], Field(max_length=MAX_EXHIBITS)]
+    refusals: Annotated[tuple[Refusal | None, ...], Field(max_length=MAX_EXHIBITS)] = ()
+    """For each exhibit. None if it was accepted, and counts only with the others."""
 
 
 class Ban(Message):

@@ -1,36 +1,18 @@
 """The run's tokenizer as one value, so that a run depends on no hub or folder once it has begun."""
 
-import re
 import tempfile
 from pathlib import Path
-from typing import Annotated, ClassVar
 
-from pydantic import AfterValidator, Field
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ...swarm.wire import Document
-
-# No path, and nothing that Python or transformers would run or unpickle.
-_FILE_NAME = re.compile(r"(additional_chat_templates/)?\w[\w.-]{0,100}\.(json|txt|model|jinja|tiktoken|spm)")
-
-
-def _check_name(name: str) -> str:
-    if not _FILE_NAME.fullmatch(name):
-        raise ValueError("not the name of a tokenizer's file")
-    return name
-
-
-class TokenizerFiles(Document):
-    KIND: ClassVar[str] = "tokenizer"
-
-    files: Annotated[dict[Annotated[str, AfterValidator(_check_name)], bytes], Field(max_length=64)]
+from ..run.tokenizer_files import FILE_NAME, TokenizerFiles
 
 
 def pack_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         paths = {path.relative_to(folder).as_posix(): path for path in sorted(Path(folder).rglob("*"))}
-        files = {name: path.read_bytes() for name, path in paths.items() if _FILE_NAME.fullmatch(name)}
+        files = {name: path.read_bytes() for name, path in paths.items() if FILE_NAME.fullmatch(name)}
     return TokenizerFiles(files=files).encode()
 
 

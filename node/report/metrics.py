@@ -2,12 +2,13 @@
 
 import json
 import math
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 
 from ...swarm.files import write_durably
-from ..records import Group
+from ..records import Group, unpack_floats
 from .status import Step
 
 
@@ -15,11 +16,15 @@ def measure(groups: Sequence[Group], **others: float | None) -> dict[str, int | 
     """Figures that do not exist, or are not finite, are left out."""
     rollouts = [rollout.kept for group in groups for rollout in group.rollouts]
     rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    segments = (segment for rollout in rollouts for segment in rollout.segments)
+    logprobs = unpack_floats(b"".join(segment.behaviour_logprobs or b"" for segment in segments))
     figures = {
         "reward": fmean(rewards) if rewards else None,
         "groups": len(groups),
         "refills": sum(group.replaced for group in groups) or None,
         "tokens": sum(len(rollout.sampled_ids) for rollout in rollouts),
+        # Each token was drawn from the policy, so its mean surprise estimates the entropy without bias.
+        "entropy": -sum(logprobs) / len(logprobs) if logprobs else None,
         "flat_share": fmean(group.is_flat for group in groups),
         "truncated_share": fmean(not rollout.stopped for rollout in rollouts),
         "invalid_rewards": len(rollouts) - len(rewards),
@@ -29,6 +34,11 @@ def measure(groups: Sequence[Group], **others: float | None) -> dict[str, int | 
         **others,
     }
     return {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
+
+
+def stamped(metrics: dict[str, int | float]) -> dict[str, int | float]:
+    """For a commit that makes a version, as it is proposed."""
+    return metrics | {"committed_at": round(time.time(), 3)}
 
 
 def rewrite_metrics(path: Path, steps: Iterable[Step]) -> None:

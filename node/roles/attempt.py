@@ -91,6 +91,10 @@ class Attempts:
         await self._collective.serve(self._run.require_trainer)
         await self._network.serve(PART, send, self._run.require_trainer)
 
+    def forget_time(self) -> None:
+        """Between attempts, so that a pause does not count as its step's seconds."""
+        self._started = {}
+
     def is_over(self, round_: Round) -> bool:
         return not is_for(round_, self._run.state) or round_ not in (self._team.pinned, self._team.round)
 
@@ -252,6 +256,8 @@ class Attempts:
 
     def _heed(self, commits: list[Commit]) -> None:
         """Once a step is committed, what we put into its other rounds is ours again."""
+        if any(each.kind is CommitKind.ROLLBACK for each in commits):
+            self._exchange.forget()
         for commit in (each for each in commits if each.round is not None):
             self._exchange.committed(commit.round if "gradient_norm" in commit.metrics else None)
             for round_id, (step, part) in list(self._parts.items()):

@@ -7,9 +7,9 @@ from ...swarm.files import write_durably
 from ..errors import NodeError
 from ..report.activity import Activity
 from ..report.status import Status, Step, history
+from ..run.exams import Exam, Exams
 from ..run.folder import Folder
 from ..run.settings import read_settings
-from ..tasks.evaluation import Exam, Exams
 from .crew import Hand
 from .host import train
 from .options import Options

@@ -30,6 +30,7 @@ async def observe(
 
     async def enter(link: Link, folder: Folder) -> T:
         with folder.add_run(await patiently(link.manifest(activity), activity)) as run:
+            run.ledger.forgo_durability()
             member = Member(run, link, activity)
             activity.doing("reading the ledger")
             while not await patiently(member.catch_up(), activity):

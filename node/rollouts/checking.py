@@ -6,7 +6,19 @@ from dataclasses import dataclass
 from ...verify import Evidence, Outcome, Tolerance, flaw, judge
 from ..policy.packing import Packer
 from ..recipe import Verification
-from ..records import Completion, Exhibit, Group, Job, Lease, Refusal, Rollout, Turn, unpack_ids
+from ..records import (
+    Completion,
+    Exhibit,
+    Group,
+    Job,
+    Lease,
+    Refusal,
+    Rollout,
+    Trace,
+    Turn,
+    pack_halves,
+    unpack_ids,
+)
 from .hearing import Hearing
 
 
@@ -25,11 +37,18 @@ class Finding:
     def rejected(self) -> bool:
         return self.refusal not in (None, Refusal.INCONCLUSIVE)
 
+    @property
+    def traces(self) -> tuple[Trace, ...]:
+        return tuple(
+            Trace(errors=pack_halves(each.errors), leads=pack_halves(each.leads)) for each in self.evidence
+        )
+
     def group(self, lease: Lease, exhibit: Exhibit) -> Group:
         assert self.refusal is None, "nothing unverified is learned"
         turn = Turn(
             lease=exhibit.lease,
             answer=exhibit.answer,
+            traces=self.traces,
             logit_error=max(each.logit_error for each in self.evidence),
             least_lead=min(each.least_lead for each in self.evidence),
         )

@@ -46,7 +46,7 @@ class Claims:
                     ours.model_copy(update={"reward": theirs.reward, "cut": theirs.cut})
                     for ours, theirs in zip(verified.rollouts, group.rollouts, strict=True)
                 )
-                group = verified.model_copy(update={"rollouts": rollouts, "replaced": group.replaced})
+                group = group.model_copy(update={"turns": verified.turns, "rollouts": rollouts})
             groups.append(group)
         return groups
 

@@ -108,7 +108,13 @@ class Examiner:
         return None
 
     def _file(self, worker: str, standing: Standing) -> Ban:
-        dossier = Dossier(exhibits=tuple(exhibit for exhibit, _ in standing.exhibits))
+        dossier = Dossier(
+            exhibits=tuple(
+                exhibit.model_copy(update={"traces": finding.traces})
+                for exhibit, finding in standing.exhibits
+            ),
+            refusals=tuple(finding.refusal for _, finding in standing.exhibits),
+        )
         suspicion = standing.suspicion
         rejections = Counter(each.refusal for _, each in standing.exhibits if each.rejected and each.refusal)
         if suspicion.rejections >= max(suspicion.error, suspicion.loss):

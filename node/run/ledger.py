@@ -16,7 +16,7 @@ from ..errors import NodeError, Transient
 from ..recipe import Recipe
 from ..records import Ban, Commit, CommitKind, Contribution, Order, OrderKind
 from . import rollup
-from .chain import Certificate, RunState
+from .chain import Certificate, RunState, require_restored
 
 FORMAT = 1
 PAGE_COMMITS = 512
@@ -96,7 +96,7 @@ class Ledger:
         claimed, before = Commit.decode(certificate.body), self.state
         if rewinds := claimed.epoch > before.epoch and claimed.height <= before.height:
             before = self.state_before(claimed.height)
-        commit = before.check(certificate)
+        commit = require_restored(before.check(certificate), self.commit_of)
         with self._using(), self._db:
             if rewinds:
                 self._abandon(before)
@@ -227,11 +227,11 @@ class Ledger:
         for height, epoch, kind, step, data in rows:
             try:
                 certificate = Certificate.decode(data if isinstance(data, bytes) else b"")
-                commit = state.check(certificate)
+                commit = require_restored(state.check(certificate), self.commit_of)
                 if (height, epoch, kind, step) != (commit.height, commit.epoch, commit.kind, commit.step):
                     raise BadMessage(f"commit {commit.height} is filed in the wrong place")
             except BadMessage as error:
-                is_own_step = kind == CommitKind.TRAIN or step != state.step
+                is_own_step = kind in (CommitKind.TRAIN, CommitKind.ROLLBACK) or step != state.step
                 return chain, (max(state.step + is_own_step, 0), f"the ledger: {error}")
             chain.append((replace(state, banned={}, admitted=frozenset()), commit))
             state = state.after(commit, certificate.id)
@@ -260,7 +260,9 @@ class Ledger:
         return self._advance(self._opening, height)
 
     def _advance(self, state: RunState, height: int) -> RunState:
-        for last in self._select("height > ? AND height < ? ORDER BY height DESC LIMIT 1", state.height, height):
+        for last in self._select(
+            "height > ? AND height < ? ORDER BY height DESC LIMIT 1", state.height, height
+        ):
             commit = Commit.decode(last.body)
             return self._after_orders(state, commit.height).after(commit, last.id)
         return state

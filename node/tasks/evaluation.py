@@ -1,63 +1,23 @@
 """The held-out score: samples of each held-out task, with the same dice for every version."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import fmean
-from typing import ClassVar, Self
 
-from ...swarm.files import write_durably
-from ...swarm.wire import Document, Message, derive
+from ...swarm.wire import derive
 from ..policy.engine import Engine, Progress
 from ..records import Job, Rollout, Row, Segment, pack_ids, unpack_ids
+from ..run.exams import Exam, Sample
 from .course import Course
 from .marking import Marked
 from .prompts import Prompts
 
 
-class Sample(Message):
-    prompt: str
-    completion: str
-    reward: float | None
-
-
-class Exam(Document):
-    """What one version said to the held-out tasks. It stays in the trainer's folder."""
-
-    KIND: ClassVar[str] = "exam"
-
-    samples: tuple[Sample, ...]
-
-    @classmethod
-    def of(cls, marks: Sequence[Marked]) -> Self:
-        samples = []
-        for each in marks:
-            prompt = each.replies.task.prompt
-            asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-            samples.append(
-                Sample(prompt=asked, completion=each.replies.texts[0], reward=each.scores.rewards[0])
-            )
-        return cls(samples=tuple(samples))
-
-    @property
-    def reward(self) -> float | None:
-        valid = [sample.reward for sample in self.samples if sample.reward is not None]
-        return fmean(valid) if valid else None
-
-
-@dataclass(frozen=True)
-class Exams:
-    run_folder: Path
-
-    def save(self, step: int, exam: Exam) -> None:
-        self._path(step).parent.mkdir(exist_ok=True)
-        write_durably(self._path(step), exam.encode())
-
-    def load(self, step: int) -> Exam:
-        return Exam.decode(self._path(step).read_bytes())
-
-    def _path(self, step: int) -> Path:
-        return self.run_folder / "exams" / str(step)
+def exam_of(marks: Sequence[Marked]) -> Exam:
+    samples = []
+    for each in marks:
+        prompt = each.replies.task.prompt
+        asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        samples.append(Sample(prompt=asked, completion=each.replies.texts[0], reward=each.scores.rewards[0]))
+    return Exam(samples=tuple(samples))
 
 
 def sit(

@@ -39,7 +39,10 @@ class Marked:
     scores: Scores
 
     def applied_to(self, group: Group) -> Group:
-        return group.model_copy(update={"rollouts": self.rollouts}).scored(self.scores.rewards)
+        parts = {label: tuple(values) for label, values in self.scores.parts.items()}
+        return group.model_copy(update={"rollouts": self.rollouts, "scores": parts}).scored(
+            self.scores.rewards
+        )
 
 
 class Remarks(Message):

@@ -1,0 +1,100 @@
+"""A run's history as lines to draw, and as totals. Neither takes longer as the ledger grows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..records import CommitKind
+from ..run.folder import Run
+from ..run.rollup import Rollup, Span, Sums, cover, merge
+from .panels import Line, Series
+
+RECENT_STEPS = 20
+_ROLLED_BACK_TO = "rolled_back_to"
+_MAX_SPLITS = 4096
+"""Of spans, in the search for the true steps of rare figures."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    patch_bytes: int
+    bytes_saved: int
+    """For one worker, against downloading each version after the first whole."""
+    base_eval_reward: float | None
+    eval_reward: float | None
+    """The newest."""
+    tokens_per_second: float | None
+    """Over the last `RECENT_STEPS` steps."""
+
+
+def series(run: Run, points: int = 600) -> Series:
+    """At most `points` for each line. A figure that has no more values than that keeps its true steps."""
+    rollup, length, points = run.ledger.rollup, run.state.step + 1, max(points, 1)
+    stride = 1 << (max(length - 1, 0) // points).bit_length()
+    whole = length // stride
+    spans = {Span(at * stride, stride): sums for at, sums in enumerate(rollup.read(Span(0, stride), whole))}
+    tail = {span: rollup.over(span) for span in cover(whole * stride, length)}
+    coarse = [*spans.values(), merge(tail.values())]
+    overall = merge(rollup.over(span) for span in cover(0, length))
+    overall.pop(_ROLLED_BACK_TO, None)
+    rare = {name for name, (count, _, _) in overall.items() if count <= points}
+    fine = list(_split(rollup, spans | tail, rare))
+    lines = {name: _line(name, fine if name in rare else coarse) for name in overall}
+    rates = [(sums["tokens"], rate) for sums in coarse if (rate := _rate(sums)) is not None]
+    if rates:
+        steps = [steps // count for (count, _, steps), _ in rates]
+        lines["tokens_per_second"] = Line(steps=steps, values=[rate for _, rate in rates])
+    rollbacks = {
+        commit.step: int(commit.metrics[_ROLLED_BACK_TO])
+        for commit in run.ledger.recent(points, CommitKind.ROLLBACK)
+        if _ROLLED_BACK_TO in commit.metrics
+    }
+    return Series(stride=stride, lines=lines, rollbacks=rollbacks)
+
+
+def totals(run: Run) -> Totals:
+    rollup, length = run.ledger.rollup, run.state.step + 1
+    spans = {span: rollup.over(span) for span in cover(0, length)}
+    patches, patch_bytes, _ = merge(spans.values()).get("patch_bytes", (0, 0.0, 0))
+    examined = [span for span, sums in spans.items() if "eval_reward" in sums]
+    recent = rollup.read(Span(max(length - RECENT_STEPS, 0), 1), RECENT_STEPS)
+    return Totals(
+        patch_bytes=int(patch_bytes),
+        bytes_saved=max(patches * run.manifest.model.start.size - int(patch_bytes), 0),
+        base_eval_reward=_newest(rollup, Span(0, 1), "eval_reward"),
+        eval_reward=_newest(rollup, examined[-1], "eval_reward") if examined else None,
+        tokens_per_second=_rate(merge(recent)),
+    )
+
+
+def _split(rollup: Rollup, spans: dict[Span, Sums], names: set[str]) -> Iterator[Sums]:
+    """The spans in order, each halved until no part has two values of any of `names`."""
+    pending, splits = list(reversed(spans.items())), 0
+    while pending:
+        span, sums = pending.pop()
+        if splits < _MAX_SPLITS and any(sums[name][0] > 1 for name in names.intersection(sums)):
+            pending += reversed(list(zip(span.halves, rollup.read(span.halves[0], 2), strict=False)))
+            splits += 1
+        else:
+            yield sums
+
+
+def _line(name: str, spans: list[Sums]) -> Line:
+    found = [sums[name] for sums in spans if name in sums]
+    return Line(
+        steps=[steps // count for count, _, steps in found],
+        values=[total / count for count, total, _ in found],
+    )
+
+
+def _rate(sums: Sums) -> float | None:
+    """Tokens over seconds, each summed first, so that a quick step counts for no more than it took."""
+    tokens, seconds = sums.get("tokens"), sums.get("seconds")
+    return tokens[1] / seconds[1] if tokens and seconds and seconds[1] > 1e-9 else None
+
+
+def _newest(rollup: Rollup, span: Span, name: str) -> float | None:
+    while span.size > 1:
+        earlier, later = span.halves
+        span = later if name in rollup.over(later) else earlier
+    found = rollup.over(span).get(name)
+    return found[1] if found else None

@@ -1,0 +1,227 @@
+"""A run's rollouts, evidence and exams for a dashboard: from this disk, or else from peers."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ...swarm.errors import BadMessage, SwarmError
+from ...swarm.shards import Blob, MissingShard, on_disk
+from ...swarm.wire import MIB
+from ..errors import NodeError
+from ..records import Batch, Commit, CommitKind, Dossier
+from ..report import sittings
+from ..report.panels import GroupRow, Groups, HeldOut, Transcript, Transcripts
+from ..report.spelling import Spelling
+from ..report.transcripts import Transcriber, rows_of
+from ..report.words import size
+from ..run.chain import BY_THE_OWNER
+from ..run.folder import Run
+
+MAX_ROWS, MAX_ROWS_OF_A_STEP = 200, 2000
+MAX_SEARCHED = 64
+"""Steps whose groups one search reads. For one worker's, they are chosen among the last `MAX_LOOKED_BACK`."""
+MAX_LOOKED_BACK = 512
+MAX_SEARCHED_BYTES = 64 * MIB
+MAX_BLOB = 128 * MIB
+MAX_FETCHED = 256 * MIB
+"""Of the disk, for what only we wanted."""
+MAX_CACHED_ROWS = 20_000
+PATIENCE = 8.0
+"""Seconds that one request waits for peers. What has come by then is kept for the next."""
+
+T = TypeVar("T")
+
+
+class _Unavailable(NodeError):
+    pass
+
+
+class Archive:
+    """Use it on one event loop. It reads and decodes on a thread of its own, one request at a time."""
+
+    def __init__(self, run: Run, fetch: Callable[[Blob], Awaitable[None]] | None) -> None:
+        """`fetch` gets a blob from peers, or raises SwarmError or TimeoutError. None means offline."""
+        self._run = run
+        self._fetch = fetch
+        self._thread = ThreadPoolExecutor(1, "archive")
+        self._spelling: Spelling | None = None
+        self._rows: OrderedDict[Blob, list[GroupRow]] = OrderedDict()
+        self._fetched: dict[Blob, None] = {}
+
+    async def groups(
+        self,
+        *,
+        step: int | None = None,
+        peer: str | None = None,
+        least: float | None = None,
+        most: float | None = None,
+    ) -> Groups:
+        """Of `step`, or of the recent steps, the newest first. `peer` is a worker's id, or part of one."""
+
+        def fits(row: GroupRow) -> bool:
+            is_high = least is None or (row.reward is not None and row.reward >= least)
+            is_low = most is None or (row.reward is not None and row.reward <= most)
+            return is_high and is_low and worker in row.worker
+
+        worker, deadline = (peer or "").strip("… "), time.monotonic() + PATIENCE
+        try:
+            commits = await self._aside(self._to_search, step, worker)
+        except NodeError as error:
+            return Groups(groups=[], steps=[], note=str(error))
+        spelling = await self._spell(deadline)
+        rows, steps, notes = list[GroupRow](), list[int](), list[str]()
+        limit = MAX_ROWS if step is None else MAX_ROWS_OF_A_STEP
+        for commit in commits:
+            if len(rows) >= limit:
+                break
+            try:
+                rows += filter(fits, await self._rows_of(commit, spelling, deadline))
+                steps.append(commit.step)
+            except _Unavailable as error:
+                notes, deadline = notes or [str(error)], 0.0  # Peers that lack one will lack older ones.
+        if step is not None and len(rows) > limit:
+            notes.append(f"These are the first {limit:,} of {len(rows):,} groups.")
+        if rows and not spelling.has_words:
+            notes.append("The run's tokenizer cannot be had or read, so tokens are shown as their ids.")
+        return Groups(groups=rows[:limit], steps=steps, note=" ".join(notes) or None)
+
+    async def transcript(self, step: int, index: int) -> Transcript:
+        """Raises NodeError if there is none."""
+        deadline = time.monotonic() + PATIENCE
+        commit = await self._aside(self._commit_of, step)
+        spelling = await self._spell(deadline)
+
+        def transcribe(batch: Batch) -> Transcript:
+            for group in batch.groups:
+                if group.slot.index == index and group.turns and group.rollouts:
+                    return self._transcriber(commit, spelling).accepted(group)
+            raise NodeError(f"Step {step} has no group {index}.")
+
+        return await self._with_batch(commit, transcribe, deadline)
+
+    async def refused(self, peer: str) -> Transcripts:
+        deadline = time.monotonic() + PATIENCE
+        if (found := await self._aside(self._run.ledger.last_ban_of, peer)) is None:
+            is_ordered = self._run.state.banned.get(peer) == BY_THE_OWNER
+            note = (
+                "The owner banned this peer, which takes no evidence."
+                if is_ordered
+                else "Refused groups are kept only as evidence for a ban, and no trainer has banned it."
+            )
+            return Transcripts(transcripts=[], note=note)
+        (commit, ban), spelling = found, await self._spell(deadline)
+
+        def transcribe(data: bytes) -> list[Transcript]:
+            return self._transcriber(commit, spelling).accused(Dossier.decode(data))
+
+        try:
+            transcripts = await self._with(ban.evidence, "the evidence", transcribe, deadline)
+        except _Unavailable as error:
+            return Transcripts(transcripts=[], note=str(error))
+        note = None if peer in self._run.state.banned else "The owner has since lifted this ban."
+        return Transcripts(transcripts=transcripts, note=note)
+
+    async def held_out(self, task: int) -> HeldOut:
+        """Not for the public."""
+        return await self._aside(sittings.held_out, self._run, task)
+
+    def _commit_of(self, step: int) -> Commit:
+        if not 0 <= step <= (last := self._run.state.step):
+            raise NodeError(f"The run has no step {step}; its last is {max(last, 0)}.")
+        if (commit := self._run.ledger.commit_of(step)).batch is None:
+            what = "a rollback" if commit.kind is CommitKind.ROLLBACK else "the base model"
+            raise NodeError(f"Step {step} is {what}, and has no groups.")
+        return commit
+
+    def _to_search(self, step: int | None, worker: str) -> list[Commit]:
+        if step is not None:
+            return [self._commit_of(step)]
+        kept = self._run.state.recipe.training.keep_rollouts
+        recent = self._run.ledger.recent(
+            min(MAX_LOOKED_BACK if worker else MAX_SEARCHED, kept), CommitKind.TRAIN
+        )
+        chosen, room = list[Commit](), MAX_SEARCHED_BYTES
+        for commit in reversed(recent):
+            credited = (each.peer for each in commit.contributions if each.accepted)
+            if commit.batch and room > 0 and (not worker or any(worker in each for each in credited)):
+                chosen.append(commit)
+                room -= commit.batch.size
+        if not chosen:
+            is_idle = worker and recent
+            raise NodeError(
+                f"No group of that peer was trained on since step {recent[0].step}."
+                if is_idle
+                else "No step has been trained yet."
+            )
+        return chosen[:MAX_SEARCHED]
+
+    def _transcriber(self, commit: Commit, spelling: Spelling) -> Transcriber:
+        return Transcriber(spelling, self._run.ledger.recipe_at(commit.height).verification)
+
+    async def _spell(self, deadline: float) -> Spelling:
+        if self._spelling is None:
+            with suppress(_Unavailable):
+                blob = self._run.manifest.model.tokenizer
+                self._spelling = await self._with(blob, "the tokenizer", Spelling.load, deadline)
+        return self._spelling or Spelling()
+
+    async def _rows_of(self, commit: Commit, spelling: Spelling, deadline: float) -> list[GroupRow]:
+        assert commit.batch is not None
+        if (rows := self._rows.pop(commit.batch, None)) is None:
+            rows = await self._with_batch(commit, lambda batch: rows_of(batch, spelling), deadline)
+        if spelling is self._spelling:
+            self._rows[commit.batch] = rows
+        excess = sum(len(each) + 1 for each in self._rows.values()) - MAX_CACHED_ROWS
+        while excess > 0:
+            excess -= len(self._rows.popitem(last=False)[1]) + 1
+        return rows
+
+    async def _with_batch(self, commit: Commit, use: Callable[[Batch], T], deadline: float) -> T:
+        blob, state = commit.batch, self._run.state
+        assert blob is not None
+        kept, what = state.recipe.training.keep_rollouts, f"the groups of step {commit.step}"
+        try:
+            return await self._with(blob, what, lambda data: use(Batch.decode(data)), deadline)
+        except _Unavailable:
+            if commit.step > state.step - kept:
+                raise
+            raise _Unavailable(
+                f"The groups of step {commit.step} have been pruned: trainers keep the last {kept:,} steps'."
+            ) from None
+
+    async def _with(self, blob: Blob, what: str, use: Callable[[bytes], T], deadline: float) -> T:
+        shards = self._run.shards
+        if blob.size > MAX_BLOB:
+            raise _Unavailable(f"At {size(blob.size)}, {what} cannot be shown.")
+        if self._fetch and (seconds := deadline - time.monotonic()) > 0 and shards.missing(blob):
+            await self._make_room(blob)
+            with suppress(SwarmError, TimeoutError):
+                await asyncio.wait_for(self._fetch(blob), seconds)
+        try:
+            return await self._aside(lambda: use(shards.read(blob)))
+        except MissingShard:
+            elsewhere = (
+                "Nor has any peer answered in time."
+                if self._fetch
+                else "Open a trainer's folder, or an invite."
+            )
+            raise _Unavailable(f"This node does not hold {what}. {elsewhere}") from None
+        except BadMessage as error:
+            raise _Unavailable(f"This node cannot read {what}: {error}.") from None
+
+    async def _make_room(self, coming: Blob) -> None:
+        """Drop the oldest of what we fetched. A trainer that has to replay a step fetches its batch again."""
+        if coming != self._run.manifest.model.tokenizer:
+            self._fetched[coming] = None
+        while sum(on_disk(each.size) for each in self._fetched) > MAX_FETCHED:
+            oldest = next(iter(self._fetched))
+            if await self._aside(self._run.shards.discard, [oldest]) is None:
+                return
+            self._fetched.pop(oldest, None)
+
+    async def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
