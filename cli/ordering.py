@@ -1,12 +1,15 @@
-"""The owner's commands about a peer."""
+"""The owner's commands."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..node.run.text import locate
-from .arguments import Role, Target
+from .arguments import Role, RunFile, Target, parse_step
+
+if TYPE_CHECKING:
+    from ..node.records import Commit
 
 PeerId = Annotated[str, typer.Argument(metavar="PEER", help="Its peer id, in full.")]
 OwnersKey = Annotated[
@@ -21,22 +24,75 @@ def admit(
     key: OwnersKey = None,
 ) -> None:
     """Let a trainer into a run, or a worker into a private one."""
-    _order("admit", target, peer, key, f"Admitted as a {role}:", role)
+    _order("admit", target, key, peer=peer, role=role.value)
+    print(f"Admitted as a {role}: {peer}.")
 
 
 def revoke(target: Target, peer: PeerId, key: OwnersKey = None) -> None:
     """Take back an admission."""
-    _order("revoke", target, peer, key, "Revoked the admission of")
+    _order("revoke", target, key, peer=peer)
+    print(f"Revoked the admission of {peer}.")
 
 
 def ban(target: Target, peer: PeerId, key: OwnersKey = None) -> None:
     """Take no more work from a peer."""
-    _order("ban", target, peer, key, "Banned")
+    _order("ban", target, key, peer=peer)
+    print(f"Banned {peer}.")
 
 
 def unban(target: Target, peer: PeerId, key: OwnersKey = None) -> None:
     """Lift a ban, the owner's or a trainer's."""
-    _order("unban", target, peer, key, "Lifted the ban on")
+    _order("unban", target, key, peer=peer)
+    print(f"Lifted the ban on {peer}.")
+
+
+def pause(target: Target, key: OwnersKey = None) -> None:
+    """Stop training until `resume`. Every node stays up, and no work is lost."""
+    commit = _order("pause", target, key)
+    print(f"Paused the run after step {max(commit.step, 0)}. It goes on with `rollswarm resume`.")
+
+
+def resume(target: Target, key: OwnersKey = None) -> None:
+    """Go on with a paused run."""
+    print(f"Resumed the run after step {max(_order('resume', target, key).step, 0)}.")
+
+
+def rollback(
+    target: Target,
+    step: Annotated[str, typer.Argument(metavar="STEP", help="A step, or `best` by the held-out score.")],
+    key: OwnersKey = None,
+) -> None:
+    """Go on from an older step's weights, with a fresh optimizer.
+
+    They become the next step, which counts towards training.steps. History stays, so a rollback can be
+    rolled back. A run that is paused or has ended stays so.
+    """
+    from ..node.run.chain import ROLLED_BACK_TO
+
+    commit = _order("rollback", target, key, step=parse_step(step, "STEP"))
+    print(
+        f"Rolled back: step {commit.step} has the weights of step {commit.metrics[ROLLED_BACK_TO]}, "
+        f"with the hash {commit.policy_hash.hex()}."
+    )
+
+
+def amend(target: Target, run_file: RunFile, key: OwnersKey = None) -> None:
+    """Give a run the settings of an edited run file, without stopping it.
+
+    Each trainer reads its own tasks and rewards again, from the files that it was started with.
+    """
+    from ..node.report.words import printable
+    from ..node.roles.amending import amend
+    from ..node.roles.target import load_key, parse_target
+    from ..node.run.settings import read_settings
+    from .screen import Screen
+
+    with Screen(quiet=True) as screen:
+        changes = amend(
+            parse_target(target), load_key(key), read_settings(run_file), run_file.parent, screen.activity
+        )
+    for change in changes:
+        print(f"Amended {printable(change)}")
 
 
 def recover(
@@ -58,22 +114,14 @@ def recover(
     )
 
 
-def _order(kind: str, target: str, peer: str, key: Path | None, done: str, role: Role | None = None) -> None:
+def _order(kind: str, target: str, key: Path | None, **details: Any) -> "Commit":
     from ..node.records import OrderKind
     from ..node.roles.ordering import give_order
     from ..node.roles.target import load_key, parse_target
     from .screen import Screen
 
     with Screen(quiet=True) as screen:
-        give_order(
-            parse_target(target),
-            load_key(key),
-            OrderKind(kind),
-            peer,
-            role.value if role else None,
-            screen.activity,
-        )
-    print(f"{done} {peer}.")
+        return give_order(parse_target(target), load_key(key), screen.activity, OrderKind(kind), **details)
 
 
-COMMANDS = (admit, revoke, ban, unban, recover)
+COMMANDS = (pause, resume, rollback, amend, admit, revoke, ban, unban, recover)

@@ -10,7 +10,7 @@ from rich.text import Text
 from ..node.report.activity import Activity, Doing
 from ..node.report.status import Status, Step
 from ..node.report.words import duration, printable, size, step_words
-from ..node.run.chain import BY_THE_OWNER
+from ..node.run.chain import BY_THE_OWNER, ROLLED_BACK_TO
 from ..swarm.identity import short_id
 from .text import Steps
 
@@ -68,10 +68,12 @@ def status_view(status: Status, activity: Activity) -> RenderableType:
     facts.add_column(overflow="fold")
     facts.add_row("run", status.run_id)
     facts.add_row("model", plain(status.model))
-    facts.add_row(
-        "step",
-        f"{status.step} of {status.steps}" + ", ended" * status.finished + ", private" * status.private,
+    marks = (
+        ", ended" * status.finished + ", paused by the owner" * status.paused + ", private" * status.private
     )
+    facts.add_row("step", f"{status.step} of {status.steps}{marks}")
+    if ROLLED_BACK_TO in status.metrics:
+        facts.add_row("weights", f"those of step {status.metrics[ROLLED_BACK_TO]}, by the owner's rollback")
     if status.abandoned_steps:
         facts.add_row("abandoned", f"step {Steps.of(status.abandoned_steps)}, by the owner's recovery")
     if status.connection:

@@ -47,6 +47,10 @@ class Exchange:
         owed = self._owed | self._dropped.get(round_id or b"", {})
         self._owed, self._dropped = {name: each for name, each in owed.items() if each is not None}, {}
 
+    def forget(self) -> None:
+        """The arrears of weights that a rollback has left."""
+        self._owed, self._dropped = {}, {}
+
     def _with_arrears(self, own: Gradient, names: list[str]) -> list[Tensor]:
         tensors, owed = self._policy.tensors, self._owed
         sums = {

@@ -17,7 +17,7 @@ from ..policy.pack import Witness
 from ..policy.packing import Packer
 from ..policy.versions import Versions
 from ..recipe import Recipe
-from ..records import Batch, Commit
+from ..records import Batch, Commit, CommitKind
 from ..run.chain import RunState
 from ..run.code import Code
 from ..run.folder import Run
@@ -89,6 +89,13 @@ class Updater:
         """For when the ledger has been rewound."""
         self.step = self._learned = self._draft = self._versions.held = None
 
+    def origin(self, step: int) -> int:
+        """The version at which the optimizer of `step` was fresh: 0, or the last that a rollback made."""
+        ledger, origin = self._run.ledger, self._run.state.rolled_back
+        while origin > step:
+            origin = ledger.state_before(ledger.commit_of(origin).height).rolled_back
+        return origin
+
     def settle(self, step: int, gradients: dict[bytes, Gradient]) -> None:
         """Move to the committed `step`. `gradients` holds, by round, any sum that we took part in."""
         if self.step is None:
@@ -98,6 +105,8 @@ class Updater:
             self._resolve_draft(step)
             if self.step is None or not self._learned == self._versions.held == step:
                 self._versions.reach_checked(step)
+            if commit and commit.kind is CommitKind.ROLLBACK and (self._learned != step or self.missing):
+                self._start_afresh(step)
             if commit and commit.round in gradients and self._learned == step - 1:
                 with self._doing("learning"):
                     self._optimizer.follow(gradients[commit.round], self._recipe_of(step).training, step)
@@ -107,7 +116,8 @@ class Updater:
     def replay(self, progress: Progress) -> int:
         """Make the optimizer whole from a checkpoint and the batches since. Returns where that began."""
         run, last = self._run, self.step or 0
-        start = self._restore(last) if self._learned is None or self.missing else self._learned
+        if (start := self._learned) is None or self.missing or start < self.origin(last):
+            start = self._restore(last)
         for step in range(start + 1, last + 1):
             progress(step - start - 1, last - start)
             commit = run.ledger.commit_of(step)
@@ -234,15 +244,15 @@ class Updater:
             self._pruned += 1
 
     def _restore(self, last: int) -> int:
-        """Load the newest checkpoint of this history up to step `last`, or start from the base model."""
+        """Load the newest checkpoint of this history up to step `last`, or start from its origin."""
         with self._lock:
             self._learned, self.missing = None, set()
-        policy, run = self._versions.policy, self._run
+        policy, run, origin = self._versions.policy, self._run, self.origin(last)
         vars(self).pop("_optimizer", None)  # Two would not fit in memory.
         self._versions.load_base()
         if sweep_drafts(self.checkpoints.folder):
             self._warn("A checkpoint was left half written. Using the one before it.")
-        for step in self.checkpoints.steps():
+        for step in (each for each in self.checkpoints.steps() if each > origin):
             if step <= last:
                 try:
                     self._optimizer = Optimizer(policy, self.checkpoints.load(step, policy.device))
@@ -255,6 +265,11 @@ class Updater:
                     self._learned = self._versions.held = step
                     return step
             self.checkpoints.set_aside(step)
-        self._optimizer = Optimizer.fresh(self._versions.reach(0), run.state.recipe.training.seed)
-        self._learned = 0
-        return 0
+        self._start_afresh(origin)
+        return origin
+
+    def _start_afresh(self, step: int) -> None:
+        self._learned, self.missing = None, set()
+        vars(self).pop("_optimizer", None)
+        self._optimizer = Optimizer.fresh(self._versions.reach(step), self._run.state.recipe.training.seed)
+        self._learned = step

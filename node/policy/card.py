@@ -5,7 +5,7 @@ import re
 from pathlib import PurePosixPath
 
 from ..recipe import Recipe
-from ..run.best import held_out_scores
+from ..run.best import held_out_scores, trained_at
 from ..run.folder import Run
 from ..run.manifest import ModelFacts
 
@@ -29,7 +29,8 @@ def hub_id(model: ModelFacts) -> str | None:
 
 def model_card(run: Run, step: int, *, adapter: bool) -> str:
     model, base = run.manifest.model, hub_id(run.manifest.model)
-    commit = run.ledger.commit_of(step) if run.state.step >= 0 else None
+    trained = trained_at(run, step)
+    commit = run.ledger.commit_of(trained) if run.state.step >= 0 else None
     recipe = run.ledger.recipe_at(commit.height) if commit else run.manifest.recipe
     front = {
         "library_name": "peft" if adapter else "transformers",
@@ -41,14 +42,14 @@ def model_card(run: Run, step: int, *, adapter: bool) -> str:
     kind = "A LoRA adapter" if adapter else "A model with its LoRA adapter merged in"
     facts = {
         "Base model": _code(base) if base else f"{_code(_last_part(model.name))}, a folder of the owner's",
-        "Step": step,
+        "Step": step if trained == step else f"{step}, a rollback to the weights of step {trained}",
         "Run id": _code(run.id.hex()),
         "Policy hash": _code((commit or model).policy_hash.hex()),
         "Tasks": _code(_last_part(recipe.tasks.name)),
         "Rewards": ", ".join(_code(_last_part(each.name)) for each in recipe.rewards),
         "Loss function": recipe.loss_function and _code(_last_part(recipe.loss_function.name)),
-        "Held-out score": _held_out(run, step),
-        "Contributing workers": _workers(run, step),
+        "Held-out score": _held_out(run, trained),
+        "Contributing workers": _workers(run, trained),
     }
     usage = _LOAD_ADAPTER.format(base=json.dumps(base) if base else "BASE_FOLDER") if adapter else _LOAD_MODEL
     header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items() if value)

@@ -1,10 +1,11 @@
 """One model in memory that can be any committed version, by applying and undoing patches."""
 
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 
-from ...swarm.shards import Blob, MissingShard
-from ..errors import Transient
+from ...swarm.shards import SHARD_SIZE, Blob, MissingShard
+from ..errors import NodeError, Transient
 from ..run.best import best_step
 from ..run.folder import Run
 from ..run.landmark import Best, Landmark
@@ -20,6 +21,8 @@ class Versions:
         self.policy = policy
         self.held: int | None = None
         """The version that the policy is now; None before it has any values, or if a move broke off."""
+        self.checked: tuple[int, bytes] | None = None
+        """The version that was last held against the ledger, and the hash that it had."""
         self._run = run
 
     def reach(self, version: int) -> Policy:
@@ -57,13 +60,34 @@ class Versions:
 
     def reach_checked(self, version: int) -> Policy:
         """Like `reach`, and then hold the result against the committed hash."""
-        if self.reach(version).hash() != self._hash_of(version):
+        if (found := self.reach(version).hash()) != self._hash_of(version):
             self.held = self.policy.base_hash = None
             raise Transient(
                 f"Version {version}, rebuilt from its patches, does not have the hash in the ledger. "
                 "Either this machine's memory is faulty or the run's trainers published a wrong patch."
             )
+        self.checked = version, found
         return self.policy
+
+    def patch_back(self, start: int, version: int) -> Blob:
+        """Store the one patch from `start` to an older version's weights. The policy ends up as `start`."""
+        shards = self._run.shards
+        try:
+            with tempfile.TemporaryFile(dir=self._run.path) as newer:
+                newer.writelines(self.reach(start).serialize())
+                newer.seek(0)
+                pieces = iter(partial(newer.read, SHARD_SIZE), b"")
+                patch = shards.write(self.reach_checked(version).patch_from(pieces))
+        except MissingShard:
+            raise NodeError(
+                f"The weights of step {version} are no longer on this trainer's disk. With --max-disk it "
+                "keeps only the base model, the best step and the recent ones, so name one of those."
+            ) from None
+        self.held = None
+        self.policy.apply(partial(shards.stream, patch), undo=True)
+        self.held = start
+        self.reach_checked(start)
+        return patch
 
     def mark(self, probe: Probe | None = None) -> None:
         """Keep the version that we hold as a landmark. With a `probe`, as a trainer does."""

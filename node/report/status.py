@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from ..records import Commit, CommitKind
+from ..run.chain import ROLLED_BACK_TO
 from ..run.folder import Run
 
 
@@ -20,7 +21,7 @@ class Step:
 
     @classmethod
     def of(cls, commit: Commit) -> Self | None:
-        if commit.kind is not CommitKind.TRAIN:
+        if commit.kind not in (CommitKind.TRAIN, CommitKind.ROLLBACK):
             return None
         patch_bytes = commit.patch.size if commit.patch else 0
         return cls(
@@ -30,6 +31,11 @@ class Step:
             commit.members or commit.voters,
             commit.metrics,
         )
+
+    @property
+    def rolled_back_to(self) -> int | None:
+        """The step whose weights it has, if the owner's rollback made it."""
+        return None if (step := self.metrics.get(ROLLED_BACK_TO)) is None else int(step)
 
     @property
     def is_flat(self) -> bool:

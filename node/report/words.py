@@ -33,7 +33,10 @@ def step_words(step: Step, status: Status | None) -> tuple[str, str]:
     metrics, parts = step.metrics, []
     if "reward" in metrics:
         parts.append(f"reward {metrics['reward']:.2f}")
-    if step.is_flat:
+    if step.rolled_back_to is not None:
+        parts.append(f"the owner rolled back to the weights of step {step.rolled_back_to}")
+        parts.append(f"patch {size(step.patch_bytes)}")
+    elif step.is_flat:
         parts.append("all groups flat: no rewards differed within a group, so nothing was learned")
     elif step.step:
         parts.append(f"flat {metrics.get('flat_share', 0):4.0%}")

@@ -107,10 +107,10 @@ class _Auditor:
             self._has_base = await self._attempt(0, "the base model", base, self._versions.load_base)
         for done, (before, commit) in enumerate(chain):
             self._activity.doing("rebuilding versions and verifying rollouts", "%")(done, len(chain))
-            if commit.kind is CommitKind.TRAIN:
+            if commit.kind in (CommitKind.TRAIN, CommitKind.ROLLBACK):
                 await self._check_version(commit)
-                if commit.step and (steps is None or commit.step in steps):
-                    await self._check_rollouts(before, commit, last=chain[-1][1].step)
+            if commit.kind is CommitKind.TRAIN and commit.step and (steps is None or commit.step in steps):
+                await self._check_rollouts(before, commit, last=chain[-1][1].step)
             await self._check_bans(before, commit)
         return found
 
@@ -144,7 +144,7 @@ class _Auditor:
             recheck_step(before, commit, batch, stop_ids, self._packer_at)
 
         is_past_window = commit.step <= last - before.recipe.training.keep_rollouts
-        can = self._rebuilt >= max(commit.step - 1 - before.recipe.training.max_lag, 0) >= self._oldest
+        can = self._rebuilt >= before.version_for(commit.step) >= self._oldest
         if await self._attempt(commit.step, "the rollouts", blob, recheck if can else None, is_past_window):
             self._found.rollouts.append(commit.step)
 

@@ -55,6 +55,15 @@ class Subject:
         course = self.course.under(recipe)
         return self if course is self.course else self._checked(course, self.policy, self.tokenizer)
 
+    def differences_under(self, recipe: Recipe) -> str:
+        """How our files would differ from the run's after an amendment. Raises as `under` would."""
+        course = self.course.beside(recipe)
+        try:
+            return self._checked(course, self.policy, self.tokenizer).course.differences(recipe)
+        finally:
+            if course is not self.course:
+                course.scorer.close()
+
     def opening_verification(self, activity: Activity) -> Verification:
         """The run file's tolerances; for any that it leaves out, a calibration, unless the defaults do."""
         asked = self.course.settings.verification

@@ -1,5 +1,6 @@
 """`rollswarm train`: a run's owner and first trainer in one node, with local workers beside it."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
@@ -69,6 +70,9 @@ async def train(
                 if run.state.ended and amendment is None:
                     activity.note(f"This run ended at step {run.state.step}. Raise training.steps to go on.")
                     hands = ()
+                if run.state.paused:
+                    activity.warn("The owner has paused this run, and a start does not resume it. This does:")
+                    activity.command(f"rollswarm resume {shlex.quote(str(folder.path))}")
                 seed = from_this_machine(link.listening[0], identity.id)
                 invite = Invite(run=run.id, addresses=(str(seed),))
                 leftovers = _leftovers(run, compute, options, len(hands))

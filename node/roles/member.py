@@ -13,13 +13,17 @@ from ...swarm.broadcast import Broadcast
 from ...swarm.errors import BadMessage, Refused, SwarmError, Unreachable
 from ...swarm.identity import short_id
 from ...swarm.shards import Blob, MissingShard
+from ...swarm.wire import Signed
 from ..errors import Banned, NodeError, Transient
 from ..records import Commit
 from ..report.activity import Activity
 from ..report.metrics import append_metrics, rewrite_metrics
+from ..report.sightings import Report
 from ..report.status import Status, Step, history
 from ..run.chain import YOU_ARE_BANNED, Certificate, RunState
 from ..run.folder import Run
+from ..run.orders import Obeyed
+from ..run.profile import Profile
 from ..run.sync import LedgerPage, fetch_commits, serve_run
 from .lifecycle import race
 from .link import Link
@@ -27,6 +31,7 @@ from .link import Link
 RETRY_SECONDS = 0.5
 FAREWELL_SECONDS = 20.0
 MENDING_SECONDS = 120.0
+PAUSED = "The owner has paused the run. This node stays up, and goes on when the run does."
 
 T = TypeVar("T")
 
@@ -43,7 +48,14 @@ class Member:
         """Whether a trainer has given us its whole ledger since we started."""
         self.is_tentative = False
         """Whether we should keep others from taking our ledger's end as final."""
+        self.obey: Callable[[Signed], Awaitable[Obeyed]] | None = None
+        """Set by a trainer, which cannot dial itself: it takes the owner's orders."""
         self.on_commits: list[Callable[[list[Commit]], None]] = []
+        self.on_follower: Callable[[str], None] = lambda peer: None
+        self.own_report: Callable[[], Awaitable[Report]] | None = None
+        """A trainer's."""
+        self.own_profile: Callable[[], Profile] | None = None
+        """A worker's."""
         self._broadcast = Broadcast(link.network, run.shards, link.network.upload.rate)
         self._fetching: WeakValueDictionary[Blob, asyncio.Lock] = WeakValueDictionary()
         self._followers: dict[str, bool] = {}
@@ -87,6 +99,8 @@ class Member:
                 self._mourn(before, commits[0].step, commits[0].height)
             if commits:
                 self._announce(commits)
+            if self.run.state.paused != before.paused:
+                self.activity.note(PAUSED if self.run.state.paused else "The owner has resumed the run.")
         return commits
 
     async def until_rewound(self, work: Coroutine[Any, Any, None]) -> None:
@@ -187,6 +201,7 @@ class Member:
         return (page.epoch, page.length) == (self.run.state.epoch, self.run.state.height + 1)
 
     def _hear(self, peer: str, done: bool) -> None:
+        self.on_follower(peer)
         self._followers.pop(peer, None)
         self._followers[peer] = done
         if len(self._followers) > 4096:

@@ -1,4 +1,4 @@
-"""What the owner's key does: it founds a run, amends it, and gives orders about its peers."""
+"""What the owner's key does: it founds a run, amends it, and signs orders."""
 
 import secrets
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...swarm.identity import Identity
+from ...swarm.identity import Identity, check_peer_id
 from ...swarm.shards import ShardStore
 from ...swarm.wire import Signed
 from ..errors import NodeError
@@ -27,6 +27,11 @@ FIXED = (
     "verification.numerics",
 )
 """The settings that cannot be amended: the weights, their dither and the workers' arithmetic hang on them."""
+
+ENDED = (
+    "The run has ended. Once its trainer has stopped, a rollback can be given on that trainer's folder, "
+    "and `rollswarm export --step N` gives any step as it is."
+)
 
 Petition = Callable[[RunState], Signed | None]
 """Signs an order to follow a state, unless there is no more need for it."""
@@ -55,6 +60,18 @@ def found(folder: Folder, model: ModelFacts, shards: ShardStore, recipe: Recipe,
 
 def amend(run: Run, model_name: str, lora: Lora | None, recipe: Recipe, key: Path) -> Amendment | None:
     """What turns the run's recipe into `recipe`, or None if they are the same."""
+    if not (changes := differences(run, model_name, lora, recipe)):
+        return None
+    owner = key_of(run, key, f"The run file has changed ({', '.join(changes)}), and amending the run")
+
+    def sign(state: RunState) -> Signed | None:
+        return None if state.recipe == recipe else amendment(state, recipe, owner)
+
+    return Amendment(sign, list(changes.values()))
+
+
+def differences(run: Run, model_name: str, lora: Lora | None, recipe: Recipe) -> dict[str, str]:
+    """In words, by the setting's name. One that cannot be amended is refused."""
     model = run.manifest.model
     old = _flatten(model.name, model.adapter and model.adapter.lora, run.state.recipe)
     new = _flatten(model_name, lora, recipe)
@@ -63,14 +80,11 @@ def amend(run: Run, model_name: str, lora: Lora | None, recipe: Recipe, key: Pat
         raise NodeError(
             f"{refused[0]}, but a run cannot change that. Undo the edit, or train in a new --dir."
         )
-    if not changes:
-        return None
-    owner = key_of(run, key, f"The run file has changed ({', '.join(changes)}), and amending the run")
+    return changes
 
-    def sign(state: RunState) -> Signed | None:
-        return None if state.recipe == recipe else _next(state, owner, kind=OrderKind.AMEND, recipe=recipe)
 
-    return Amendment(sign, list(changes.values()))
+def amendment(state: RunState, recipe: Recipe, owner: Identity) -> Signed:
+    return _next(state, owner, kind=OrderKind.AMEND, recipe=recipe)
 
 
 def key_of(run: Run, path: Path, purpose: str) -> Identity:
@@ -78,6 +92,56 @@ def key_of(run: Run, path: Path, purpose: str) -> Identity:
     if owner is None or owner.id != run.manifest.owner:
         raise NodeError(f"{purpose} takes its owner's key. Put that at {path}.")
     return owner
+
+
+def require_owner(state: RunState, key: Identity) -> None:
+    if key.id != state.owner:
+        raise NodeError("That key is not the key of this run's owner.")
+
+
+def order_for(
+    run: Run, owner: Identity, kind: OrderKind, peer: str | None, role: Role | None, step: int | None
+) -> Signed:
+    """The next order, of any kind but an amendment or a recovery. One that would do nothing is refused."""
+    state = run.state
+    if kind in (OrderKind.AMEND, OrderKind.RECOVER):
+        raise NodeError(f"That order is given with `rollswarm {kind}`.")
+    if kind is OrderKind.ROLLBACK:
+        if step is None:
+            raise NodeError("A rollback names the step whose weights it brings back.")
+        require_rollback(run, step)
+        return _next(state, owner, kind=kind, step=step)
+    if kind is OrderKind.PAUSE and state.ended:
+        raise NodeError("The run has ended, so there is nothing to pause.")
+    if kind in (OrderKind.PAUSE, OrderKind.RESUME):
+        if state.paused == (kind is OrderKind.PAUSE):
+            raise NodeError("The run is paused already." if state.paused else "The run is not paused.")
+        return _next(state, owner, kind=kind)
+    if peer is None:
+        raise NodeError(f"An order to {kind} names a peer.")
+    if kind is OrderKind.ADMIT and role is None:
+        raise NodeError("An admission names a role: trainer or worker.")
+    return order_about(state, kind, require_peer_id(peer), owner, role if kind is OrderKind.ADMIT else None)
+
+
+def require_peer_id(peer: str) -> str:
+    try:
+        check_peer_id(peer)
+    except ValueError as error:
+        raise NodeError(
+            f"{peer[:60]!r} is {error}. `rollswarm status TARGET --json` lists the ids."
+        ) from None
+    return peer
+
+
+def require_rollback(run: Run, step: int) -> None:
+    last = max(run.state.step, 0)
+    if not 0 <= step <= last:
+        raise NodeError(f"The run has no step {step}; its last is {last}.")
+    if step == last:
+        raise NodeError(f"Step {step} is the run's current one, so there is nothing to roll back.")
+    if run.ledger.commit_of(step).policy_hash == run.state.policy_hash:
+        raise NodeError(f"The run has the weights of step {step} already, as step {last}.")
 
 
 def order_about(

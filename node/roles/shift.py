@@ -13,6 +13,8 @@ from .lifecycle import supervise
 from .trainers import Assignment, Trainers
 from .weights import Weights
 
+_IDLE_SECONDS = 0.5
+
 
 class Backlog:
     """The leases in hand that are not yet answered, in the order in which they came."""
@@ -80,7 +82,8 @@ async def work(
     async def answer() -> None:
         while True:
             while (first := backlog.first) is None:
-                await backlog.changed.wait()
+                await weights.heed_rollback()
+                await backlog.changed.until(lambda: backlog.first, _IDLE_SECONDS)
             slot = first.lease.slot
             waiting = backlog.open(slot.version)
             if await weights.reach(slot.version):

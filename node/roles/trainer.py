@@ -4,18 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from ...swarm.errors import Refused
 from ...swarm.identity import Identity
-from ...swarm.wire import Signed
 from ..errors import NodeError, ShutOut
 from ..learn.update import Updater
 from ..policy.compute import Compute
 from ..policy.packing import Packer
 from ..policy.versions import Versions
-from ..records import Commit, CommitKind, Order, OrderKind
+from ..recipe import Recipe
+from ..records import Commit, CommitKind
+from ..report.metrics import stamped
 from ..rollouts.rounds import Round, terms_of
 from ..run.chain import RunState
-from ..run.orders import ORDER, Obeyed
 from .attempt import Attempts
 from .council import Council
 from .following import Following
@@ -23,7 +22,9 @@ from .founding import Subject
 from .intake import Intake
 from .lifecycle import race, supervise
 from .member import FAREWELL_SECONDS, Member
+from .obeying import Obeying
 from .owner import Petition
+from .reporter import Reporter
 from .team import Team
 from .upkeep import Upkeep
 
@@ -53,6 +54,7 @@ class Trainer:
         self._intake = Intake(member, team, identity, subject, versions, self._packer, compute, clock)
         self._attempts = Attempts(member, team, self._intake, self._updater, compute, clock)
         self._upkeep = Upkeep(member, team, self._updater, compute, self._mark, max_disk)
+        self._obeying = Obeying(member, team, versions, compute, self._try_on)
         self._versions = versions
         is_official, roster = member.link.network.is_favoured, self._intake.board.roster
         member.link.network.is_favoured = lambda peer: is_official(peer) or roster.is_veteran(peer)
@@ -72,10 +74,10 @@ class Trainer:
         member, team, upkeep = self._member, self._team, self._upkeep
         member.is_tentative = self._run.state.ended and bool(petitions or linger)
         team.say(amending=bool(petitions))
-        for service in (member, team, team.council, self._attempts, upkeep):
+        for service in (member, team, team.council, self._attempts, upkeep, self._obeying):
             await service.serve()
         await self._intake.desk.serve(member.link.network)
-        await member.link.network.serve(ORDER, self._take_order, self._run.require_access)
+        await Reporter(member, team, self._intake, self._clock).serve()
 
         async def main() -> None:
             await self._submit(petitions)
@@ -112,14 +114,18 @@ class Trainer:
                 return
             if self._terms != terms_of(state):
                 await self._take_on(state)
-            elif state.step < 0 and self._me in state.voters:
+            elif self._obeying.owes_rollback:
+                await self._obeying.roll_back()
+            elif state.step < 0 and self._me in state.voters and not state.paused:
                 await self._commit_the_base_model()
-            elif state.step >= state.recipe.training.steps:
+            elif state.step >= state.recipe.training.steps and not state.paused:
                 await self._end()
             elif self._upkeep.must_replay:
                 await self._upkeep.replay()
+            elif self._lacks_workers(await_workers) and not (self._misfit or state.paused):
+                self._activity.doing(f"waiting for {await_workers} workers")
+                await self._intake.desk.visited.wait(0.25)
             elif not (team.own.ready or self._misfit):
-                await self._await_workers(await_workers)
                 await_workers = 0
                 team.say(ready=True)
             elif round_ is not None and round_.id not in self._tried and not self._misfit:
@@ -127,6 +133,8 @@ class Trainer:
             else:
                 if round_ is not None and self._me in round_.members and team.own.spoilt != round_.id:
                     team.say(spoilt=round_.id)
+                if state.paused:
+                    self._attempts.forget_time()
                 self._activity.doing(self._why_idle())
                 await team.changed.wait(1.0)
 
@@ -140,7 +148,7 @@ class Trainer:
             await self._compute(lambda: None)  # Model work that the round has left behind.
 
     async def _take_on(self, state: RunState) -> None:
-        """Start on a recipe or an epoch."""
+        """Start on a recipe, on an epoch, or after a rollback."""
         intake = self._intake
         intake.board.clear(state.epoch, state.recipe.training.groups_per_step)
         intake.subject = await self._compute(intake.subject.under, state.recipe)
@@ -156,6 +164,16 @@ class Trainer:
                 "This model cannot be packed, so each rollout gets a pass of its own: slower."
             )
 
+    async def _try_on(self, recipe: Recipe) -> None:
+        if self._run.state.ended:
+            raise NodeError("The run has ended. Start `rollswarm train` with the new file to open it again.")
+        if recipe.access.private and not self._run.state.recipe.access.private:
+            raise NodeError(
+                "A run is made private by starting `rollswarm train` again, which admits its local workers."
+            )
+        if differences := await self._compute(self._intake.subject.differences_under, recipe):
+            raise NodeError(f"{differences} Start `rollswarm train` again with the new files instead.")
+
     def _mark(self, step: int) -> None:
         self._versions.reach(step)
         self._versions.mark(self._intake.subject.probe())
@@ -168,7 +186,9 @@ class Trainer:
         await self._team.agree(
             "step 0: committing",
             lambda state: (
-                state.propose(CommitKind.TRAIN, step=0, metrics=metrics) if state.step < 0 else None
+                state.propose(CommitKind.TRAIN, step=0, metrics=stamped(metrics))
+                if state.step < 0 and not state.paused
+                else None
             ),
         )
 
@@ -178,23 +198,25 @@ class Trainer:
         refusals = board.tally.settle()
 
         def build(state: RunState) -> Commit | None:
-            is_due = not state.ended and state.step >= state.recipe.training.steps
+            is_due = not (state.ended or state.paused) and state.step >= state.recipe.training.steps
             return state.propose(CommitKind.END, contributions=refusals) if is_due else None
 
         await self._team.agree("ending the run", build)
 
-    async def _await_workers(self, count: int) -> None:
-        while len(self._intake.board.workers(self._clock())) < count - len(self._run.state.banned):
-            self._activity.doing(f"waiting for {count} workers")
-            await self._intake.desk.visited.wait(1.0)
+    def _lacks_workers(self, count: int) -> bool:
+        return len(self._intake.board.workers(self._clock())) < count - len(self._run.state.banned)
 
     def _why_idle(self) -> str:
+        if self._run.state.paused:
+            return "paused by the owner"
         if not self._team.has_quorum:
             return f"waiting for a quorum: {self._team.shortfall}"
         if self._misfit:
             return "only voting: this trainer's files differ from the run's"
         if self._team.round is not None:
             return f"waiting for the other trainers to finish step {self._team.round.step}"
+        if any(pulse.halting for pulse in (self._team.own, *self._team.heard.values())):
+            return "waiting for the owner's order to be carried out"
         return "waiting for a trainer that holds the optimizer to lead"
 
     async def _submit(self, petitions: Sequence[Petition]) -> None:
@@ -205,23 +227,6 @@ class Trainer:
 
             await self._team.agree("committing the owner's orders", build)
         self._team.say(amending=False)
-
-    async def _take_order(self, _peer: str, signed: Signed) -> Obeyed:
-        order = signed.open(Order)
-        if order.kind in (OrderKind.AMEND, OrderKind.RECOVER):
-            raise Refused("that order is given by starting a trainer with it")
-        self._run.state.ordered(signed)
-        if not self._team.has_quorum:
-            raise Refused(f"there is no quorum: {self._team.shortfall}")
-        try:
-            async with asyncio.timeout(ORDER.wait):
-                await self._team.council.commit(lambda state: state.ordered(signed))
-        except TimeoutError:
-            raise Refused(
-                "the trainers have not agreed on it yet; `rollswarm status` shows if they do"
-            ) from None
-        self._activity.note(f"The owner's order: {order.kind} {order.peer}.")
-        return Obeyed(height=self._run.state.height)
 
     async def _await_reopening(self, seconds: float) -> None:
         team, run = self._team, self._run

@@ -62,7 +62,7 @@ class Upkeep:
             if before is None or step > before + 1:
                 self._team.say(ready=False)
             start = self._last_checkpoint(step) if before is None else before
-            oldest = max(step - self._run.state.recipe.training.max_lag, 0)  # That we may have to verify.
+            oldest = self._run.state.version_for(step + 1)  # That we may have to verify.
             if not (await self._stock.gather(start, step) and await self._stock.gather(step, oldest)):
                 await member.pause()
                 continue
@@ -145,11 +145,12 @@ class Upkeep:
         return [peer for peer, pulse in self._team.heard.items() if pulse.whole]
 
     def _last_checkpoint(self, step: int) -> int:
-        return next((each for each in self._updater.checkpoints.steps() if each <= step), 0)
+        """A rollback is as good as one."""
+        saved = (each for each in self._updater.checkpoints.steps() if each <= step)
+        return max([*saved, self._updater.origin(max(step, 0))])
 
     def _tell_resumed(self, start: int) -> None:
-        last, origin = (
-            self._updater.step or 0,
-            f"the checkpoint of step {start}" if start else "the base model",
-        )
+        last = self._updater.step or 0
+        kind = "checkpoint" if start > self._updater.origin(last) else "rollback"
+        origin = f"the {kind} of step {start}" if start else "the base model"
         self._activity.note(f"Resumed after step {last}, from {origin} and {last - start} replayed step(s).")

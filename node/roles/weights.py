@@ -62,7 +62,7 @@ class Weights:
 
     async def catch_up(self) -> None:
         for _ in range(_LAPS):
-            newest = max(self._run.state.step - self._run.state.recipe.training.max_lag, 0)
+            newest = self._run.state.version_for(self._run.state.step + 1)
             if await self.reach(newest) and is_near(newest, self._run.state.step):
                 return
 
@@ -86,6 +86,13 @@ class Weights:
             self._last_used = version
         await self._compute(self.on_each_use)
         return True
+
+    async def heed_rollback(self) -> None:
+        """While idle: leave the weights that the owner has given up, though no lease may come for long."""
+        version = self._run.state.rolled_back
+        if (self._checked or 0) < version and await self.reach(version):
+            policy_hash = self._run.ledger.commit_of(version).policy_hash.hex()
+            self._member.activity.note(f"This node holds version {version}, with the hash {policy_hash}.")
 
     async def prefetch(self) -> None:
         """Get each patch as soon as it is committed, lease or no lease, so that we can pass it on."""

@@ -39,6 +39,8 @@ class Board:
     def __init__(self, run: bytes, trainer: Identity, roster: Roster) -> None:
         self.roster = roster
         self.tally = Tally()
+        self.is_paused = False
+        """Nothing is lent. Leases that are out may be answered, and wait for their verdicts."""
         self._run = run
         self._trainer = trainer
         self._admission = Admission()
@@ -121,7 +123,7 @@ class Board:
         self._stop_awaiting([worker] * has_lost + self._overdue(now))
         standing = self.roster[worker]
         standing.leftovers = len(owed) - len(self._held.get(worker, ()))
-        if now < standing.rests_until or not any(self._places()):
+        if self.is_paused or now < standing.rests_until or not any(self._places()):
             return []
         loans = (self._assign if standing.proven else self._audition)(worker, rows, owed, now)
         if loans:

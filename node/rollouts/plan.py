@@ -11,7 +11,8 @@ from ..run.chain import RunState
 def open_steps(state: RunState) -> range:
     """The uncommitted steps whose version exists, and so can be generated now."""
     training = state.recipe.training
-    return range(state.step + 1, min(state.step + 1 + training.max_lag, training.steps) + 1)
+    last = state.step if state.paused else min(state.step + 1 + training.max_lag, training.steps)
+    return range(state.step + 1, last + 1)
 
 
 def plan(state: RunState, step: int) -> list[Slot]:
@@ -41,7 +42,7 @@ def _slot(state: RunState, step: int, index: int) -> Slot:
         index=index,
         task=state.source.drawn + (step - state.step - 1) * tasks_per_step(state) + index,
         nonce=derive("slot", training.seed, step, index),
-        version=max(0, step - 1 - training.max_lag),
+        version=state.version_for(step),
     )
 
 

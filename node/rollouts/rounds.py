@@ -57,6 +57,8 @@ class Pulse(Message):
     undecided: bool = False
     """It has accepted a next commit, so a new round might be in vain."""
     amending: bool = False
+    halting: bool = False
+    """It has an order that goes between two steps, so nobody leads one meanwhile."""
     leads: Round | None = None
     spoilt: Hash | None = None
     """A round that it has given up."""
@@ -64,11 +66,13 @@ class Pulse(Message):
 
 def terms_of(state: RunState) -> bytes:
     """What a plan hangs on, besides the step."""
-    return derive(state.epoch, state.recipe.encode())
+    return derive(state.epoch, state.recipe.encode(), state.rolled_back)
 
 
 def is_for(round_: Round | None, state: RunState) -> bool:
-    return round_ is not None and (round_.step, round_.terms) == (state.step + 1, terms_of(state))
+    if round_ is None or state.paused:
+        return False
+    return (round_.step, round_.terms) == (state.step + 1, terms_of(state))
 
 
 def current_round(state: RunState, pulses: Mapping[str, Pulse]) -> Round | None:
@@ -94,6 +98,8 @@ class Leadership:
         able = [each for each in state.voters if _can_lead(each, pulses.get(each), state)]
         leader = current.leader if current is not None else next(iter(able), None)
         if leader != self._me or leader not in able or state.step < 0 or not open_steps(state):
+            return None
+        if any(pulse.halting for pulse in pulses.values()):
             return None
         if any(pulse.undecided for pulse in pulses.values()):
             return current

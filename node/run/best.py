@@ -6,6 +6,7 @@ from typing import Literal
 from ..errors import NodeError
 from ..recipe import Recipe
 from ..records import Order
+from .chain import ROLLED_BACK_TO
 from .folder import Run
 
 
@@ -49,6 +50,13 @@ def resolve_step(run: Run, step: int | Literal["best"] | None) -> int:
     if (best := best_step(run, run.state.step)) is None:
         raise NodeError("No step of this run has a held-out score, so none is the best. Name a step.")
     return best
+
+
+def trained_at(run: Run, step: int) -> int:
+    """The step that learned the weights of `step`, which for a rollback is an earlier one."""
+    while step and (earlier := run.ledger.commit_of(step).metrics.get(ROLLED_BACK_TO)) is not None:
+        step = int(earlier)
+    return step
 
 
 def _exam_terms(recipe: Recipe) -> object:

@@ -1,6 +1,6 @@
 """The rules that make a list of commits one history. Pure: no disk, no network."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
@@ -9,6 +9,7 @@ from pydantic import Field
 from ...swarm.agreement import is_quorum
 from ...swarm.errors import BadMessage, Refused
 from ...swarm.identity import Identity, check_signature
+from ...swarm.shards import Blob
 from ...swarm.wire import MIB, Message, PeerId, Signature, Signed, sha256
 from ..recipe import Recipe
 from ..records import MAX_VOTERS, Commit, CommitKind, Order, OrderKind, SourceState
@@ -17,6 +18,8 @@ from .manifest import Manifest
 MAX_COMMIT = 8 * MIB
 BY_THE_OWNER = "by the owner"
 YOU_ARE_BANNED = "this node is banned: "
+ROLLED_BACK_TO = "rolled_back_to"
+"""The figure of a rollback's commit that names the step whose weights it has."""
 
 
 class Vote(Message):
@@ -60,6 +63,8 @@ class RunState:
     source: SourceState = SourceState()  # noqa: RUF009 (frozen)
     ended: bool = False
     paused: bool = False
+    rolled_back: int = 0
+    """The version that the last rollback made, or 0. The optimizer starts there, and no slot is older."""
     admitted: frozenset[str] = frozenset()
     banned: Mapping[str, str] = field(default_factory=dict)
     """Why each banned peer is."""
@@ -73,6 +78,10 @@ class RunState:
     def by_seniority(self) -> list[str]:
         """The trainers: the voters, oldest first, and then the others."""
         return list(dict.fromkeys([*self.voters, *self.trainers]))
+
+    def version_for(self, step: int) -> int:
+        """The version from which an uncommitted step is sampled."""
+        return max(step - 1 - self.recipe.training.max_lag, self.rolled_back)
 
     def may_work(self, peer: str) -> bool:
         return peer not in self.banned and (peer in self.admitted or not self.recipe.access.private)
@@ -105,8 +114,22 @@ class RunState:
         link = {"chain": self.chain, "epoch": self.epoch, "height": self.height + 1, "parent": self.head}
         return Commit(kind=kind, **{**link, **kept, **changes})
 
+    def open_next(self, signed: Signed) -> Order:
+        """Raises BadMessage unless it is the owner's next order."""
+        order, sequence = signed.open(Order), self.orders + 1
+        is_next = (signed.signer, order.run, order.sequence) == (self.owner, self.chain, sequence)
+        if not (is_next and order.epoch >= self.epoch):
+            raise BadMessage(f"that is not the owner's order {sequence} for this run")
+        return order
+
+    def restored(self, signed: Signed, patch: Blob, policy_hash: bytes) -> Commit:
+        """The commit that carries out a rollback, whose step has `policy_hash`."""
+        version = {"step": self.step + 1, "patch": patch, "policy_hash": policy_hash}
+        metrics = {ROLLED_BACK_TO: signed.open(Order).step or 0}
+        return self.vet(self.propose(CommitKind.ROLLBACK, orders=(signed,), metrics=metrics, **version))
+
     def ordered(self, signed: Signed) -> Commit:
-        """The commit that carries out an order. Raises BadMessage if it is not the owner's next."""
+        """The commit that carries out any other order. Raises BadMessage if it is not the owner's next."""
         order = signed.open(Order)
         voters = {
             OrderKind.REVOKE: tuple(voter for voter in self.voters if voter != order.peer),
@@ -118,7 +141,11 @@ class RunState:
 
     def vet(self, commit: Commit) -> Commit:
         """Return `commit`, or raise BadMessage if no signatures would let it come next."""
-        if breach := self._breach(commit) or self._breach_of_voters(commit):
+        if (
+            breach := self._breach(commit)
+            or self._breach_of_rollback(commit)
+            or self._breach_of_voters(commit)
+        ):
             raise BadMessage(f"commit {self.height + 1} {breach}")
         return commit
 
@@ -143,7 +170,7 @@ class RunState:
             height=commit.height,
             step=commit.step,
             source=commit.source,
-            ended=self.ended if commit.kind is CommitKind.ORDER else commit.kind is CommitKind.END,
+            ended=commit.kind is CommitKind.END or (self.ended and commit.kind is not CommitKind.TRAIN),
             banned={**self.banned, **{ban.peer: ban.reason for ban in commit.bans}}
             if commit.bans
             else self.banned,
@@ -173,7 +200,7 @@ class RunState:
             case OrderKind.PAUSE | OrderKind.RESUME:
                 return replace(state, paused=order.kind is OrderKind.PAUSE)
             case OrderKind.ROLLBACK:
-                return state
+                return replace(state, rolled_back=self.step)
 
     def _breach(self, commit: Commit) -> str | None:
         link = (commit.chain, commit.height, commit.parent)
@@ -188,7 +215,10 @@ class RunState:
             return "changes the policy without a patch"
         if commit.kind is not CommitKind.TRAIN and any(each.accepted for each in commit.contributions):
             return "gives credit for groups, and trains on none"
-        changes_the_run = commit.orders or commit.bans or commit.voters != self.voters
+        if commit.kind is CommitKind.TRAIN and self.paused:
+            return "trains while the owner has paused the run"
+        orders = commit.orders[commit.kind is CommitKind.ROLLBACK :]
+        changes_the_run = orders or commit.bans or commit.voters != self.voters
         if bool(changes_the_run) != (commit.kind is CommitKind.ORDER):
             return "must have orders or bans, or change the voters, exactly if it is of the kind 'order'"
         for sequence, signed in enumerate(commit.orders, self.orders + 1):
@@ -196,6 +226,19 @@ class RunState:
             found = (signed.signer, order.run, order.epoch, order.sequence)
             if found != (self.owner, self.chain, commit.epoch, sequence):
                 return f"holds an order that is not the owner's order {sequence} for this run"
+        return None
+
+    def _breach_of_rollback(self, commit: Commit) -> str | None:
+        orders = (Order.decode(signed.body) for signed in commit.orders)
+        steps = [each.step for each in orders if each.step is not None]
+        if len(steps) != (commit.kind is CommitKind.ROLLBACK):
+            return "must hold the owner's order to roll back exactly if it is of the kind 'rollback'"
+        if commit.metrics.get(ROLLED_BACK_TO) != next(iter(steps), None):
+            return "must name in its metrics the step that it rolls back to, and no other"
+        if steps and steps[0] >= self.step:
+            return f"rolls back to step {steps[0]}, which is not before step {self.step}"
+        if steps and (commit.batch is not None or commit.source != self.source):
+            return "rolls back, and so may have no batch and draw no tasks"
         return None
 
     def _breach_of_voters(self, commit: Commit) -> str | None:
@@ -212,3 +255,11 @@ class RunState:
         changed = set(commit.voters) ^ set(self.voters)
         is_orderly = commit.voters == (*kept, *changed.intersection(commit.voters)) and len(changed) <= 1
         return None if recoveries or is_orderly else "changes the voters by more than one, or out of turn"
+
+
+def require_restored(commit: Commit, commit_of: Callable[[int], Commit]) -> Commit:
+    """The one rule that looks further back than the parent. For a commit that the others have passed."""
+    step = commit.metrics.get(ROLLED_BACK_TO)
+    if step is not None and commit_of(int(step)).policy_hash != commit.policy_hash:
+        raise BadMessage(f"commit {commit.height} rolls back to step {step}, and has another policy hash")
+    return commit

@@ -57,12 +57,17 @@ class Course:
 
     def under(self, recipe: Recipe) -> Self:
         """With the run's settings in place of the file's. Our files are read again if that may help."""
+        if (course := self.beside(recipe)) is not self:
+            self.scorer.close()
+        return course
+
+    def beside(self, recipe: Recipe) -> Self:
+        """Like `under`, but this course stays open."""
         sections = {name: getattr(recipe, name) for name in ("sampling", "training", "eval", "access")}
         loss = LossSettings(**recipe.loss.model_dump(), use=self.settings.loss.use)
         settings = self.settings.model_copy(update=sections | {"loss": loss})
         if settings == self.settings and not self.differences(recipe):
             return self
-        self.scorer.close()
         return self.load(settings, self.bench.folder, self.bench.given)
 
     def differences(self, recipe: Recipe) -> str:

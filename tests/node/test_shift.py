@@ -46,6 +46,9 @@ class Shift(Engine):
         self._version = version
         return version not in self._pruned
 
+    async def heed_rollback(self):
+        pass
+
     def stream(self, waiting, progress):
         self.streams.append((self._version, names := []))
         while waiting:

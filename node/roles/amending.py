@@ -1,0 +1,35 @@
+"""`rollswarm amend`: a run file becomes the run's settings, while its trainers stay up."""
+
+from contextlib import closing
+from pathlib import Path
+
+from ...swarm.identity import Identity
+from ...swarm.wire import Signed
+from ..errors import NodeError
+from ..report.activity import Activity
+from ..run.folder import Folder, Run
+from ..run.invite import Invite
+from ..run.settings import Settings
+from ..tasks.course import Course
+from .ordering import carry_out, owners_key
+from .owner import amendment, differences
+
+
+def amend(
+    target: Folder | Invite, key: Identity | None, settings: Settings, beside: Path, activity: Activity
+) -> list[str]:
+    """Returns what it changed, once that is committed."""
+    owner, changes = owners_key(target, key), dict[str, str]()
+    activity.doing("reading the tasks and rewards")
+    course = Course.load(settings, beside)
+
+    def sign(run: Run) -> Signed:
+        nonlocal changes
+        recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
+        if not (changes := differences(run, settings.model.name, settings.lora, recipe)):
+            raise NodeError("The run has those settings, tasks and rewards already.")
+        return amendment(run.state, recipe, owner)
+
+    with closing(course.scorer):
+        carry_out(target, owner, sign, activity)
+    return list(changes.values())
