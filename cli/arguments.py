@@ -27,6 +27,11 @@ class EngineName(StrEnum):
     VLLM = "vllm"
 
 
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
 def _addresses(text: str) -> typer.models.OptionInfo:
     return typer.Option(metavar="MULTIADDR", help=f"{text} May be repeated.")
 
@@ -42,6 +47,16 @@ def _amount(text: str) -> int:
 
 def _cap(metavar: str, text: str) -> typer.models.OptionInfo:
     return typer.Option(metavar=metavar, parser=_amount, help=text)
+
+
+def _name(text: str) -> str:
+    from ..node.roles.options import MAX_NAME
+
+    if not 0 < len(name := text.strip()) <= MAX_NAME:
+        raise typer.BadParameter(f"a name has 1 to {MAX_NAME} characters, and this has {len(name)}")
+    if name.encode(errors="replace").decode() != name:
+        raise typer.BadParameter("it is not UTF-8 text")
+    return name
 
 
 HOME = Path("~/.rollswarm")
@@ -69,6 +84,21 @@ MaxUpload = Annotated[
     int | None, _cap("RATE", "The most to pass on to peers in a second, as in 2MB or 20Mbit.")
 ]
 Upnp = Annotated[bool, typer.Option("--upnp", help="Ask the router to forward the port.")]
+Name = Annotated[
+    str | None,
+    typer.Option(
+        "--name", metavar="TEXT", parser=_name, help="What dashboards call this node. It is public."
+    ),
+]
+TensorBoard = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write each step's metrics here, for TensorBoard.")
+]
+Wandb = Annotated[
+    str | None, typer.Option(metavar="PROJECT", help="Send each step's metrics to Weights & Biases.")
+]
+Logs = Annotated[
+    LogFormat, typer.Option(envvar="ROLLSWARM_LOG_FORMAT", help="json: one object a line, and no live view.")
+]
 RunFile = Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run's settings.")]
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="A node's folder, or an invite.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -81,11 +111,11 @@ StepChoice = Annotated[
 ]
 
 
-def parse_step(step: str | None) -> int | Literal["best"] | None:
+def parse_step(step: str | None, name: str = "--step") -> int | Literal["best"] | None:
     if step is None or step == "best":
         return step
     if not (step.isdecimal() and len(step) < 18):
-        raise typer.BadParameter('it is a step\'s number or "best"', param_hint="--step")
+        raise typer.BadParameter('it is a step\'s number or "best"', param_hint=name)
     return int(step)
 
 
@@ -98,6 +128,7 @@ def node_options(
     upnp: bool,
     engine: EngineName = EngineName.AUTO,
     tensor_parallel: int = 1,
+    name: str | None = None,
     **caps: int | None,
 ) -> "Options":
     from ..node.roles.options import Options
@@ -114,4 +145,5 @@ def node_options(
         caps=Caps(**caps),
         engine=engine.value,
         tensor_parallel=tensor_parallel,
+        name=name,
     )

@@ -37,7 +37,7 @@ def main() -> None:
             "Run `wsl --install` in PowerShell, and install rollswarm inside that Linux."
         )
     from ..node.report.words import printable
-    from ..node.roles.lifecycle import EXPECTED, Stopped, explain, leave, log_to
+    from ..node.roles.lifecycle import EXPECTED, STOPPED, Stopped, explain, leave, log_to
 
     log_to(None)
     try:
@@ -45,7 +45,7 @@ def main() -> None:
     except SystemExit as done:
         leave(done.code if isinstance(done.code, int) else 1)
     except Stopped as stop:
-        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        print(STOPPED, file=sys.stderr)
         leave(stop.status)
     except EXPECTED as error:
         print(f"error: {printable(explain(error))}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import tempfile
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -21,16 +21,21 @@ from .arguments import (
     JoiningRole,
     Json,
     Listen,
+    LogFormat,
+    Logs,
     MaxDisk,
     MaxGpuMemory,
     MaxMemory,
     MaxUpload,
+    Name,
     Peer,
     ReadersKey,
     RunFile,
+    TensorBoard,
     TensorParallel,
     Threads,
     Upnp,
+    Wandb,
     node_options,
 )
 
@@ -73,6 +78,10 @@ def train(
     max_gpu_memory: MaxGpuMemory = None,
     max_disk: MaxDisk = None,
     max_upload: MaxUpload = None,
+    name: Name = None,
+    tensorboard: TensorBoard = None,
+    wandb: Wandb = None,
+    log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Start or resume a run, as its owner and first trainer.
 
@@ -80,21 +89,22 @@ def train(
     """
     from ..node.roles.lifecycle import run_until_signalled
     from ..node.run.settings import read_settings
-    from .screen import Screen
+    from .service import service, tracked
 
     caps = {"memory": max_memory, "gpu_memory": max_gpu_memory, "disk": max_disk, "upload": max_upload}
-    settings, options = (
-        read_settings(run_file),
-        node_options(listen, announce, peer, device, threads, upnp, engine, tensor_parallel, **caps),
-    )
     keep_freed_memory()
-    with Screen() as screen:
+    with service(log_format) as screen, ExitStack() as stack:
+        settings, activity = read_settings(run_file), screen.activity
+        options = node_options(
+            listen, announce, peer, device, threads, upnp, engine, tensor_parallel, name, **caps
+        )
+        options = stack.enter_context(tracked(options, activity, tensorboard, wandb))
+
         from ..node.roles.crew import Hand
         from ..node.roles.host import train
 
         hands = [Hand.HONEST] * workers
-        run_until_signalled(train(settings, run_file.parent, locate(home), options, screen.activity, hands))
-    screen.show_status()
+        run_until_signalled(train(settings, run_file.parent, locate(home), options, activity, hands))
 
 
 def join(
@@ -117,12 +127,16 @@ def join(
     max_gpu_memory: MaxGpuMemory = None,
     max_disk: MaxDisk = None,
     max_upload: MaxUpload = None,
+    name: Name = None,
+    tensorboard: TensorBoard = None,
+    wandb: Wandb = None,
+    log_format: Logs = LogFormat.TEXT,
 ) -> None:
     """Lend this machine to a run, until the run ends."""
     from ..node.roles.lifecycle import run_until_signalled
     from ..node.run.invite import Invite
     from ..node.run.settings import read_settings
-    from .screen import Screen
+    from .service import service, tracked
 
     if (role is JoiningRole.TRAINER) != (run_file is not None):
         raise typer.BadParameter(
@@ -131,29 +145,30 @@ def join(
     if role is not JoiningRole.WORKER and (engine is EngineName.VLLM or tensor_parallel > 1):
         raise typer.BadParameter("only a worker runs vLLM", param_hint="--engine or --tensor-parallel")
     caps = {"memory": max_memory, "gpu_memory": max_gpu_memory, "disk": max_disk, "upload": max_upload}
-    parsed, options = (
-        Invite.parse(invite),
-        node_options(listen, announce, peer, device, threads, upnp, engine, tensor_parallel, **caps),
-    )
-    settings = run_file and read_settings(run_file)
     if role is JoiningRole.TRAINER:
         keep_freed_memory()
-    with Screen() as screen:
+    with service(log_format) as screen, ExitStack() as stack:
+        parsed, activity = Invite.parse(invite), screen.activity
+        options = node_options(
+            listen, announce, peer, device, threads, upnp, engine, tensor_parallel, name, **caps
+        )
+        settings = run_file and read_settings(run_file)
+        options = stack.enter_context(tracked(options, activity, tensorboard, wandb))
+
         if role is JoiningRole.RELAY:
             from ..node.roles.relaying import join_as_relay
 
-            run_until_signalled(join_as_relay(parsed, locate(home), options, screen.activity))
+            run_until_signalled(join_as_relay(parsed, locate(home), options, activity))
         elif run_file is None or settings is None:
             from ..node.roles.worker import join
 
-            run_until_signalled(join(parsed, locate(home), options, screen.activity))
+            run_until_signalled(join(parsed, locate(home), options, activity))
         else:
             from ..node.roles.joining import join_as_trainer
 
             run_until_signalled(
-                join_as_trainer(parsed, settings, run_file.parent, locate(home), options, screen.activity)
+                join_as_trainer(parsed, settings, run_file.parent, locate(home), options, activity)
             )
-    screen.show_status()
 
 
 def doctor(
@@ -185,7 +200,9 @@ def doctor(
     from .summary import doctor_summary
 
     caps = {"memory": max_memory, "gpu_memory": max_gpu_memory, "disk": max_disk, "upload": max_upload}
-    options = node_options(listen, announce, peer, device, threads, upnp, engine, tensor_parallel, **caps)
+    options = node_options(
+        listen, announce, peer, device, threads, upnp, engine, tensor_parallel, name=None, **caps
+    )
     parsed = None if invite is None else Invite.parse(invite)
     with Screen(quiet=True) as screen:
         from ..node.roles.doctor import examine

@@ -9,6 +9,7 @@ from rich.live import Live
 
 from ..node.report.activity import Activity, Note
 from ..node.report.status import Step
+from .jsonlog import JsonLog
 from .views import doing_line, live_view, plain, status_view, step_line
 
 _FIRST_WORD, _NEXT_WORD = 5.0, 60.0
@@ -16,8 +17,12 @@ _FIRST_WORD, _NEXT_WORD = 5.0, 60.0
 
 
 class Screen:
-    def __init__(self, *, quiet: bool = False) -> None:
-        """A quiet screen shows no news, and leaves standard output to the command's result."""
+    def __init__(self, *, quiet: bool = False, log: JsonLog | None = None) -> None:
+        """A quiet screen shows no news, and leaves standard output to the command's result.
+
+        With a `log`, all goes there, and there is no live view.
+        """
+        self._log = log
         self.console = Console(highlight=False)
         if not self.console.is_terminal:
             self.console.width = 200
@@ -25,7 +30,7 @@ class Screen:
         self.activity.doing("loading libraries")
         live_console = Console(stderr=True) if quiet else self.console
         self._live = None
-        if live_console.is_interactive:
+        if live_console.is_interactive and log is None:
             self._live = Live(
                 console=live_console, get_renderable=lambda: live_view(self.activity), transient=True
             )
@@ -50,11 +55,13 @@ class Screen:
             self.console.print(status_view(self.activity.status, self.activity))
 
     def _show(self, event: Note | Step) -> None:
-        if isinstance(event, Step):
-            line = step_line(event, self.activity.status)
+        if self._log is not None:
+            self._log.tell(event, self.activity.status)
+        elif isinstance(event, Step):
+            self.console.print(step_line(event, self.activity.status), soft_wrap=True)
         else:
-            line = plain(event.text, {"news": "", "warning": "yellow", "command": "bold cyan"}[event.kind])
-        self.console.print(line, soft_wrap=True)
+            style = {"news": "", "warning": "yellow", "command": "bold cyan"}[event.kind]
+            self.console.print(plain(event.text, style), soft_wrap=True)
         self._spoke = time.monotonic()
 
     def _narrate(self) -> None:
@@ -66,5 +73,8 @@ class Screen:
             else:
                 due = now - self._spoke > 4 * _FIRST_WORD or now - doing.since > _FIRST_WORD
             if due:
-                self._show(Note(f"… {doing_line(doing)}"))
-                told = doing.text
+                if self._log is not None:
+                    self._log.doing(doing, doing_line(doing))
+                else:
+                    self.console.print(plain(f"… {doing_line(doing)}"), soft_wrap=True)
+                told, self._spoke = doing.text, now

@@ -9,7 +9,10 @@ x-node: &node
     args:
       TORCH_INDEX: ${TORCH_INDEX:-}
   init: true
-  restart: on-failure:5  # Status 0 means that the run has ended.
+  # Status 0 means that the run has ended. Docker cannot tell 75, which a restart may mend, from 77 or 78.
+  restart: on-failure:5
+  environment:
+    ROLLSWARM_LOG_FORMAT: ${ROLLSWARM_LOG_FORMAT:-text}
   stop_grace_period: 30s
   read_only: true
   tmpfs: [/tmp]  # The libp2p daemon's sockets.
@@ -19,7 +22,7 @@ x-node: &node
 x-worker: &worker
   <<: *node
   entrypoint: [sh, -c]
-  command: ['exec rollswarm join "$$(cat /invite/invite)" --threads 1']
+  command: ['exec rollswarm join "$$(cat /invite/invite)" --name "$$(hostname)" --threads 1']
   depends_on:
     invite:
       condition: service_completed_successfully
@@ -27,7 +30,7 @@ x-worker: &worker
 services:
   trainer:
     <<: *node
-    command: train /job/run.toml --dir /data/run --workers 0 --listen /ip4/0.0.0.0/tcp/4001
+    command: train /job/run.toml --dir /data/run --name trainer --workers 0 --listen /ip4/0.0.0.0/tcp/4001
     volumes:
       - trainer:/data
       - ${RUN_FOLDER:-../examples/arithmetic}:/job:ro
@@ -52,10 +55,12 @@ services:
   # Each worker needs a key, and so a volume, of its own: add services, not replicas.
   worker-1:
     <<: *worker
+    hostname: worker-1
     volumes: ["worker-1:/data", "invite:/invite:ro"]
 
   worker-2:
     <<: *worker
+    hostname: worker-2
     volumes: ["worker-2:/data", "invite:/invite:ro"]
 
 networks:

@@ -2,22 +2,23 @@
 
 import asyncio
 import json
+import os
 import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from enum import StrEnum
 
-from ..errors import NodeError
+from ..errors import NodeError, Transient
 from ..report.activity import Activity
 from ..run.folder import Folder
 from ..run.invite import Invite
-from .options import Options
+from .options import MAX_NAME, Options
 
 STARTS = 3
 """How many quick failures in a row, of one local worker, end the trainer too."""
-BANNED_STATUS = 3
 _HEALTHY_SECONDS = 600.0
 _STOP_PATIENCE = 10.0
 _ERRORS = "stderr.log"
@@ -51,20 +52,27 @@ class Crew:
         """Keep one worker running until the run ends or bans it, or this is cancelled."""
         home = self.home(number)
         self._activity.labels[home.identity().id] = "local" if hand is Hand.HONEST else f"local, {hand}"
+        options = replace(options, name=local_name(options.name, number, hand))
         failures = 0
         while True:
             started = time.monotonic()
             process = self._idle.pop(number, None) or await _start(home)
             status, last_words = await _employ(process, home, hand, invite, options)
-            if status in (0, BANNED_STATUS):
+            if status in (0, os.EX_NOPERM):
                 return
             failures = 1 if time.monotonic() - started > _HEALTHY_SECONDS else failures + 1
             cause = last_words or f"It ended with status {status}."
             if failures == STARTS:
-                raise NodeError(
+                raise (NodeError if status == os.EX_CONFIG else Transient)(
                     f"Local worker {number} failed {STARTS} times. {cause} Its log is {home.log}."
                 )
             self._activity.warn(f"Starting local worker {number} again. {cause}")
+
+
+def local_name(trainer: str | None, number: int, hand: Hand) -> str:
+    """As in "local 2", or "Ann's box: local 2" beside a trainer that has a name."""
+    own = f"local {number}" if hand is Hand.HONEST else f"local {number}, {hand}"
+    return own if trainer is None else f"{trainer[: MAX_NAME - len(own) - 2]}: {own}"
 
 
 async def _start(home: Folder) -> Process:
@@ -86,7 +94,7 @@ async def _employ(
 ) -> tuple[int, str]:
     """Give it its orders, and return its exit status and last words."""
     amounts = (options.threads, options.tensor_parallel, options.caps.gpu_memory)
-    orders = (str(invite), hand, options.device, options.engine, *amounts)
+    orders = (str(invite), hand, options.name, options.device, options.engine, *amounts)
     assert process.stdin is not None
     try:
         process.stdin.write(f"{json.dumps(orders)}\n".encode())

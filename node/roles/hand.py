@@ -2,20 +2,20 @@
 
 import json
 import os
-import select
 import signal
 import sys
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 
-from .lifecycle import EXPECTED, Stopped, explain, leave, run_until_signalled
+from .lifecycle import EXPECTED, Stopped, exit_status, explain, leave, run_until_signalled
 
 
 def _heed_parent(orders: Future[bytes]) -> None:
-    if line := os.read(sys.stdin.fileno(), select.PIPE_BUF):  # A write of that size arrives whole.
-        orders.set_result(line)
-        os.read(sys.stdin.fileno(), 1)
+    line = b""
+    while more := os.read(sys.stdin.fileno(), 4096):
+        if (line := line + more).endswith(b"\n"):
+            orders.set_result(line)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -24,28 +24,27 @@ def main(home: str) -> int:
     orders = Future[bytes]()
     threading.Thread(target=_heed_parent, args=(orders,), daemon=True).start()
 
-    from ..errors import Banned
     from ..report.activity import Activity
     from ..run.invite import Invite
     from ..run.needs import Caps
     from .cheat import Int8Engine
-    from .crew import BANNED_STATUS, Hand
+    from .crew import Hand
     from .options import Options
     from .worker import Craft, join
 
-    invite, hand, device, engine, threads, gpus, gpu_memory = json.loads(orders.result())
+    invite, hand, name, device, engine, threads, gpus, gpu_memory = json.loads(orders.result())
     craft = None if hand == Hand.HONEST else Craft(Int8Engine, checks_itself=False)
     caps = Caps(gpu_memory=gpu_memory or None)
-    options = Options(device=device, threads=threads, caps=caps, engine=engine, tensor_parallel=gpus)
+    options = Options(
+        device=device, threads=threads, caps=caps, engine=engine, tensor_parallel=gpus, name=name
+    )
     try:
         run_until_signalled(join(Invite.parse(invite), Path(home), options, Activity(), craft))
     except Stopped as stop:
         return stop.status
-    except Banned:
-        return BANNED_STATUS
     except EXPECTED as error:
         print(explain(error), file=sys.stderr)
-        return 1
+        return exit_status(error)
     return 0
 
 

@@ -1,6 +1,7 @@
 """Starting and stopping: no task outlives a failure, and no process outlives its node."""
 
 import asyncio
+import errno
 import logging
 import logging.handlers
 import os
@@ -10,15 +11,18 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from ...swarm.errors import SwarmError
-from ..errors import NodeError
+from ...swarm.errors import BadInput, SwarmError
+from ..errors import NodeError, ShutOut, Transient
 
 T = TypeVar("T")
 
 EXPECTED = (NodeError, SwarmError, OSError)
 """The errors that get a message rather than a traceback."""
 
+STOPPED = "Stopped. The same command goes on from here."
+
 _LOG_BYTES = 4 << 20
+_BAD_PATH = (errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS)
 
 
 class Stopped(BaseException):
@@ -87,6 +91,17 @@ def explain(error: Exception) -> str:
     if isinstance(error, OSError):
         return f"{error.filename or 'A file'} cannot be used: {error.strerror or error}."
     return str(error)
+
+
+def exit_status(error: Exception) -> int:
+    """For one of the EXPECTED errors. Only after EX_TEMPFAIL is the same command worth another try."""
+    if isinstance(error, ShutOut):
+        return os.EX_NOPERM
+    if isinstance(error, OSError):
+        is_lasting = error.errno in _BAD_PATH
+    else:
+        is_lasting = isinstance(error, NodeError | BadInput) and not isinstance(error, Transient)
+    return os.EX_CONFIG if is_lasting else os.EX_TEMPFAIL
 
 
 def leave(status: int) -> NoReturn:

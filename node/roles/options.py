@@ -10,6 +10,8 @@ from ..run.needs import Caps
 if TYPE_CHECKING:
     from .member import Member
 
+MAX_NAME = 64
+
 
 @dataclass(frozen=True)
 class Options:

@@ -1,6 +1,8 @@
 """A run's life, as its owner and a volunteer see it."""
 
+import json
 import signal
+import socket
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ from kit.machine import Machine
 from kit.models import tiny_model
 from kit.nodes import hashes, metrics
 from kit.runs import REWARDS, write_run
+from kit.sinks import keep_wandb_offline, tensorboard_series, wandb_records, wandb_rows
 
 PLAIN_TRANSFORMERS = """
 import sys, torch, transformers
@@ -37,7 +40,7 @@ def test_a_run_goes_on_under_the_same_invite_after_edits_and_can_be_exported(nod
     assert not [path for path in volunteer.rglob("*") if path.is_file() and b"Say some" in path.read_bytes()]
 
     write_run(tmp_path / "run", model_folder, training={"steps": 2, "seed": 1}, eval={"tasks": 8})
-    assert "error: training.seed: 0 → 1, but a run cannot change that" in nodes.train(run_file, home).ends(1)
+    assert "error: training.seed: 0 → 1, but a run cannot change that" in nodes.train(run_file, home).ends(78)
 
     edits = {"training": {"steps": 4, "learning_rate": 0.002}, "eval": {"tasks": 8}}
     write_run(tmp_path / "run", model_folder, reward="rewards.py:high", **edits)
@@ -92,7 +95,7 @@ def test_a_reward_that_never_works_stops_the_run_with_its_cause_and_costs_no_ste
     code = REWARDS + "def broken(**kwargs): raise ValueError('\\x1b[2J[bold]oops')"
     run_file = write_run(tmp_path, model_folder, reward="rewards.py:broken", rewards=code)
     trainer = nodes.train(run_file, tmp_path / "home", workers=1)
-    assert r"could be scored: rewards.py:broken raised ValueError: \x1b[2J[bold]oops" in trainer.ends(1)
+    assert r"could be scored: rewards.py:broken raised ValueError: \x1b[2J[bold]oops" in trainer.ends(75)
     assert [line["step"] for line in metrics(tmp_path / "home")] == [0]
 
 
@@ -122,7 +125,7 @@ def test_a_waiting_trainer_says_so_keeps_its_folder_and_gives_its_status_by_invi
     trainer.says("step 1: waiting for a worker to join")
     second = nodes.train(run_file, home)
     assert nodes.status(trainer.invite(home)) == nodes.status(home) | {"connection": None}
-    assert f"error: Another node is running in {home}" in second.ends(1)
+    assert f"error: Another node is running in {home}" in second.ends(75)
 
     before = set(trainer.survivors())
     [daemon] = (each for each in before if each.name() == "p2pd")
@@ -131,17 +134,36 @@ def test_a_waiting_trainer_says_so_keeps_its_folder_and_gives_its_status_by_invi
     assert nodes.status(trainer.invite(home))["step"] == 0
 
 
-def test_a_worker_that_starts_before_its_trainer_names_the_address_and_joins_later(
-    nodes, tmp_path, model_folder
+def test_a_worker_that_starts_before_its_trainer_joins_later_and_logs_and_sinks_get_each_step_once(
+    nodes, tmp_path, model_folder, monkeypatch
 ):
+    keep_wandb_offline(monkeypatch, tmp_path)
     home, run_file = tmp_path / "home", write_run(tmp_path, model_folder, training={"steps": 1})
-    first = nodes.train(run_file, home)
+    flags = ("--log-format", "json", "--tensorboard", "board", "--wandb", "project")
+    first = nodes.train(run_file, home, *flags)
     invite = first.invite(home)
+    first.until(lambda: metrics(home), "step 0")
     first.signal(signal.SIGTERM)
     first.ends(143)
 
-    worker = nodes.join(invite, tmp_path / "volunteer")
+    worker = nodes.join(invite, tmp_path / "volunteer", "--tensorboard", "board")
     worker.says("waiting for a peer of this run to answer (/ip4/127.0.0.1/tcp/")
     assert "connection refused" in worker.output and not (tmp_path / "volunteer" / "runs").exists()
-    nodes.train(run_file, home).ends()
+    output = first.output + nodes.train(run_file, home, *flags).ends()
     worker.ends()
+
+    lines, steps = list(map(json.loads, output.splitlines())), metrics(home)
+    logged = [line for line in lines if line["event"] == "step"]
+    assert len(steps) == 2 and all(a.items() > b.items() for a, b in zip(logged, steps, strict=True))
+    assert [line["status"] for line in lines if line["event"] == "exit"] == [143, 0]
+    assert f"rollswarm join {invite}" in [line["message"] for line in lines if line["event"] == "command"]
+    assert invite not in (home / "node.log").read_text()
+
+    expected = [(0, None), (1, pytest.approx(steps[1]["reward"]))]
+    series, sent = tensorboard_series(tmp_path / "board").values(), wandb_records(home)
+    assert [[(step, row.get("reward")) for step, row in rows] for rows in series] == [expected] * 2
+    assert [(row["_step"], row.get("reward")) for row in wandb_rows(sent)] == expected
+    kinds = {record.WhichOneof("record_type") for record in sent}
+    assert kinds == {"header", "run", "config", "history", "summary", "exit"}
+    for private in (tmp_path.parent, invite, "--dir", f'"{socket.gethostname()}"', sys.platform):
+        assert str(private) not in str(sent)

@@ -67,7 +67,7 @@ async def test_a_private_run_is_for_those_whom_its_owner_admits(nodes, tmp_path,
     assert peers_of(nodes, invite, "--key", home / "owner.key")[guest_id]["accepted"] > 0
 
     nodes.run("ban", home, guest_id)
-    assert "This node is banned from the run (by the owner)" in worker.ends(1)
+    assert "This node is banned from the run (by the owner)" in worker.ends(77)
     nodes.run("unban", home, guest_id)
     nodes.run("revoke", home, guest_id)
     await assert_gets_nothing(Folder(guest).identity(), home, home)
@@ -85,7 +85,7 @@ def test_a_cheat_is_banned_with_evidence_and_the_owner_bans_and_unbans(nodes, tm
     worker, worker_id = nodes.join(invite, honest), nodes.id(honest)
     worker.until(lambda: len(metrics(honest)) > 2, "two steps")
     nodes.run("ban", home, worker_id)
-    assert "This node is banned from the run (by the owner)" in worker.ends(1)
+    assert "This node is banned from the run (by the owner)" in worker.ends(77)
     # The trainer may commit one more step, from groups that it had verified before the ban.
     own, trainers = peers_of(nodes, honest), peers_of(nodes, home)
     trainers[worker_id]["accepted"] = ENDLESS["groups_per_step"] * nodes.status(honest)["step"]

@@ -40,22 +40,23 @@ def test_an_id_is_made_once(nodes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("arguments", "cause", "status"),
     [
-        (["train", "absent.toml", "--dir", "home"], "absent.toml cannot be read"),
-        (["train", "run.toml", "--dir", "home", "--listen", "0.0.0.0:80"], "is no address"),
-        (["train", "run.toml", "--dir", "home", "--device", "tpu"], "no device 'tpu'"),
-        (["train", "run.toml", "--dir", "home"], 'model.name: "no/such-model" cannot be loaded'),
-        (["join", "rollswarm1-abc", "--home", "home"], "cut short or mistyped"),
-        (["status", "home"], "home holds no run"),
-        (["status", "~nobody-at-all/x"], "holds no run"),
-        (["status", "x" * 300], "File name too long"),
-        (["id", "--home", "run.toml"], "run.toml is a file"),
+        (["train", "absent.toml", "--dir", "home"], "absent.toml cannot be read", 78),
+        (["train", "run.toml", "--dir", "home", "--listen", "0.0.0.0:80"], "is no address", 78),
+        (["train", "run.toml", "--dir", "home", "--device", "tpu"], "no device 'tpu'", 78),
+        (["train", "run.toml", "--dir", "home"], 'model.name: "no/such-model" cannot be loaded', 75),
+        (["join", "rollswarm1-abc", "--home", "home"], "cut short or mistyped", 78),
+        (["status", "home"], "home holds no run", 1),
+        (["status", "~nobody-at-all/x"], "holds no run", 1),
+        (["status", "x" * 300], "File name too long", 1),
+        (["id", "--home", "run.toml"], "run.toml is a file", 1),
     ],
     ids=lambda value: value[:25] if isinstance(value, str) else None,
 )
-def test_bad_input_gets_one_message_and_starts_no_run(nodes, tmp_path, arguments, cause):
+def test_bad_input_gets_one_message_and_starts_no_run(nodes, tmp_path, arguments, cause, status):
     write_run(tmp_path, "no/such-model")
-    [message] = (line for line in nodes.run(*arguments, status=1).splitlines() if not line.startswith("…"))
+    output = nodes.run(*arguments, status=status)
+    [message] = (line for line in output.splitlines() if not line.startswith("…"))
     assert message.startswith("error: ") and cause in message
     assert Folder(tmp_path / "home").recall().run is None

@@ -24,7 +24,7 @@ def test_transformers_takes_over_unless_vllm_was_asked_for(nodes, tmp_path, mode
 
     insistent = nodes.join(invite, tmp_path / "worker", "--engine", "vllm", program=program)
     expected = Machine(run_file, tmp_path / "alone").train(until=2)
-    said = " ".join(insistent.ends(1).split())
+    said = " ".join(insistent.ends(75).split())
     assert "vLLM cannot run this model" in said and "Try --engine transformers" in said
 
     said = " ".join(nodes.join(invite, tmp_path / "worker", program=program).ends().split())

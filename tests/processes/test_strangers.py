@@ -104,6 +104,6 @@ def test_a_strangers_manifest_gets_no_code_run_no_file_written_and_no_more_than_
         return {path for path in paths if not path.parts[0].startswith(("worker", "stranger", "process-"))}
 
     before = elsewhere()
-    output = nodes.join(invite, tmp_path / "worker").ends(1)
+    output = nodes.join(invite, tmp_path / "worker").ends(75 if appetite == "memory" else 78)
     assert "It may take up to 3.3 GB more memory" in output and refusal in output
     assert elsewhere() == before

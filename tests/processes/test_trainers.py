@@ -98,7 +98,7 @@ def test_a_joiner_with_other_files_is_told_which_before_it_downloads_the_model(
     team.invite = team.start(0).invite(team.homes[0])
     team.run_file = write_run(tmp_path / "own", "no/model-is-needed")
     (path := tmp_path / "own" / edit[0]).write_text(path.read_text().replace(*edit[1:]))
-    output = team.start(1).ends(1)
+    output = team.start(1).ends(78)
     assert named in output and output.count("This trainer's") == 1
     assert not list(team.homes[1].glob("runs/*/shards/*"))
 
@@ -109,7 +109,7 @@ def test_the_owner_recovers_from_a_lost_quorum_and_amends_and_revokes(nodes, tmp
     worker = team.hire()
     team.trains(0, 1)
     team.strike(1, "committing", "full")
-    assert "No space left on device" in team.trainers[1].ends(1)
+    assert "No space left on device" in team.trainers[1].ends(75)
     team.trains(0, steps=4)
     team.trainers[0].destroy()
 
@@ -134,7 +134,7 @@ def test_the_owner_recovers_from_a_lost_quorum_and_amends_and_revokes(nodes, tmp
     team.start(0).says("Amending training.learning_rate")
     team.heals(0)
     team.order("revoke", team.ids[1])
-    assert "revoked this trainer's admission" in team.trainers[1].ends(1)
+    assert "revoked this trainer's admission" in team.trainers[1].ends(77)
     team.trains(0)
     team.stop()
     team.assert_one_history()

@@ -25,7 +25,7 @@ def test_the_doctor_and_join_tell_whether_a_run_fits_before_any_download(nodes, 
         ["device", "engine", "memory", "disk", "swarm", "run", "reach", "clock"], "ok"
     )
     assert all(words in found["run"][1] for words in ("memory", "of disk", "A day of it", "IP address"))
-    assert "--max-memory allows 1.0 GB" in cramped.ends(1)
+    assert "--max-memory allows 1.0 GB" in cramped.ends(78)
     assert not list(tmp_path.glob("cramped/runs/*/shards/*")) and not (tmp_path / "home").exists()
 
 
@@ -63,7 +63,7 @@ def test_a_node_with_a_copied_key_is_refused_and_the_first_works_on(nodes, tmp_p
     first.says("Joined run")
     copy.mkdir()
     shutil.copy(original / "node.key", copy)
-    assert "error: Another node is running with this node's key" in nodes.join(invite, copy).ends(1)
+    assert "error: Another node is running with this node's key" in nodes.join(invite, copy).ends(75)
     first.says("A second node has started with this node's key")
     step = len(metrics(home))
     first.until(lambda: len(metrics(original)) > step + 2, "more steps")

@@ -1,0 +1,69 @@
+"""What `train` and `join` offer to whoever runs them unattended: logs, sinks and an exit status."""
+
+import dataclasses
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import typer
+
+from ..node.errors import describe
+from ..node.report.activity import Activity
+from ..node.report.sink import Sink
+from ..node.report.to_tensorboard import ToTensorBoard
+from ..node.report.to_wandb import ToWandb
+from ..node.report.words import printable
+from ..node.roles.lifecycle import EXPECTED, STOPPED, Stopped, exit_status, explain
+from ..node.roles.options import Options
+from ..node.roles.tracking import tracking
+from ..node.run.text import locate
+from .arguments import LogFormat
+from .jsonlog import JsonLog
+from .screen import Screen
+
+
+@contextmanager
+def service(log_format: LogFormat) -> Iterator[Screen]:
+    """Gives the node's screen. However the block ends, that is told, and becomes the exit status."""
+    log = JsonLog() if log_format is LogFormat.JSON else None
+    screen, status, message, details = Screen(log=log), 0, "The run has ended.", {}
+    try:
+        with screen:
+            yield screen
+    except (Stopped, KeyboardInterrupt) as stop:
+        status, message = (stop if isinstance(stop, Stopped) else Stopped(signal.SIGINT)).status, STOPPED
+    except EXPECTED as error:
+        status, message = exit_status(error), explain(error)
+    except (typer.BadParameter, typer.Exit):
+        raise
+    except Exception as error:
+        status, message = 1, f"This is a fault in rollswarm or a library ({describe(error)})."
+        details = {"traceback": list(map(printable, traceback.format_exc().splitlines()))}
+    has_failed = 0 < status < 128
+    if log is not None:
+        run = screen.activity.status
+        where = {"run_id": run.run_id, "step": run.step, "policy_hash": run.policy_hash} if run else {}
+        log.write("error" if has_failed else "info", "exit", message, {"status": status, **where, **details})
+    elif status:
+        lines = [*details.get("traceback", ()), "error: " * has_failed + printable(message)]
+        print(*lines, sep="\n", file=sys.stderr)
+    else:
+        screen.show_status()
+    raise typer.Exit(status)
+
+
+@contextmanager
+def tracked(
+    options: Options, activity: Activity, tensorboard: Path | None, wandb: str | None
+) -> Iterator[Options]:
+    """Gives `options` with a watcher for each sink that a flag names."""
+    sinks: list[Sink] = []
+    if tensorboard is not None:
+        sinks.append(ToTensorBoard(locate(tensorboard)))
+    if wandb is not None:
+        sinks.append(ToWandb(wandb))
+    with tracking(sinks, activity) as watchers:
+        yield dataclasses.replace(options, watchers=[*options.watchers, *watchers])
