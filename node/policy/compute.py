@@ -43,6 +43,10 @@ def choose_device(name: str) -> torch.device:
     return torch.device(chosen)
 
 
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 def make_repeatable() -> None:
     """Have this process give the same gradient, bit for bit, each time it sees the same batch."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -108,6 +108,7 @@ class Claims(Panel):
     name: str | None = None
     version: int | None = None
     """Of the policy that it holds."""
+    policy_hash: str | None = None
     device: str | None = None
     software: str | None = None
 

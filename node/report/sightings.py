@@ -1,8 +1,138 @@
-"""What the trainers see right now, as they report it."""
+"""What the trainers see right now, as they report it. A report holds no address, path or error text."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
+
+from ...swarm.rpc import Rpc
+from ...swarm.wire import MIB, Count, Message
+from ..records import MAX_VOTERS, Name
+from ..run.profile import Profile
+from ..run.sync import ManifestRequest
+
+MAX_SIGHTINGS = 2048
+SILENCE = 60.0
+"""Seconds after which a connected worker counts as hung. A live one asks for the ledger every 5."""
+
+WAITING_FOR_WORKERS, EVALUATING, CATCHING_UP = "waiting for workers", "evaluating", "catching up"
+
+Seconds = Annotated[float, Field(ge=0, le=1e12)]
+Id = Annotated[str, Field(pattern="^[0-9A-Za-z]{52}$")]
+"""A peer's, by its form alone: decoding thousands of keys would hold up the loop."""
+
+
+class Sighting(Message):
+    """One worker, as one trainer sees it."""
+
+    id: Id
+    profile: Profile = Profile()
+    is_connected: bool = False
+    is_ready: bool = False
+    """It has asked for work since it connected, and may have some."""
+    behind: Count = 0
+    """By how many versions it trailed the ledger when it took work, until it shows that it has caught up."""
+    owes: Count = 0
+    is_overdue: bool = False
+    failing: Name | None = None
+    """Why its proofs fail, if they do."""
+    seconds_a_group: Seconds | None = None
+    since_heard: Seconds | None = None
+    since_answer: Seconds | None = None
+
+    @property
+    def is_in_touch(self) -> bool:
+        return self.is_connected and (self.since_heard or 0) < SILENCE
+
+
+class Disk(Message):
+    free: Count
+    total: Count
+    needed: Count = 0
+    """For the next checkpoint and snapshot."""
+
+
+class Report(Message):
+    profile: Profile = Profile()
+    step: Annotated[int, Field(ge=-1, lt=1 << 62)] = -1
+    doing: Name = ""
+    """One of a few fixed phrases."""
+    is_ready: bool = False
+    """To take part in a step."""
+    leads: bool = False
+    has_quorum: bool = False
+    hears: Annotated[tuple[Id, ...], Field(max_length=MAX_VOTERS)] = ()
+    since_step: Seconds | None = None
+    """None if it has seen no step made since it started."""
+    waited: Seconds = 0.0
+    """For the next step: since the last, the end of a pause, or its own start."""
+    disk: Disk | None = None
+    workers: Annotated[tuple[Sighting, ...], Field(max_length=MAX_SIGHTINGS)] = ()
+    left_out: Count = 0
+    """Connected workers for which there was no room."""
+
+
+REPORT = Rpc("report", ManifestRequest, Report, max_reply=3 * MIB)
 
 
 @dataclass(frozen=True)
 class Sightings:
-    pass
+    reports: Mapping[str, Report] = field(default_factory=dict)
+    """Of the trainers that answer."""
+    silent: frozenset[str] = frozenset()
+    """The trainers that were asked, and do not."""
+    addresses: Mapping[str, str] = field(default_factory=dict)
+    """Where this node knows peers to be."""
+    me: str | None = None
+    doing: str | None = None
+    """This node's own words, which may hold an address or a path."""
+    profile: Profile | None = None
+    """This node's, if it is a worker."""
+
+    @cached_property
+    def workers(self) -> dict[str, dict[str, Sighting]]:
+        """Each worker's sightings, by trainer."""
+        found: dict[str, dict[str, Sighting]] = {}
+        for trainer, report in self.reports.items():
+            for each in report.workers:
+                found.setdefault(each.id, {})[trainer] = each
+        return found
+
+    @property
+    def left_out(self) -> int:
+        return max((each.left_out for each in self.reports.values()), default=0)
+
+    @property
+    def workers_at_work(self) -> int | None:
+        """Those that are in touch, ask for work and fail no proofs. None without a report."""
+        if not self.reports:
+            return None
+        at_work = {
+            worker
+            for worker, seen in self.workers.items()
+            if any(each.is_in_touch and each.is_ready for each in seen.values())
+            and not any(each.failing for each in seen.values())
+        }
+        # One trainer may list those that another left out, so reports with gaps do not add up.
+        return max(
+            len(at_work),
+            *(
+                sum(each.id in at_work for each in report.workers) + report.left_out
+                for report in self.reports.values()
+            ),
+        )
+
+    @property
+    def has_quorum(self) -> bool | None:
+        return any(each.has_quorum for each in self.reports.values()) if self.reports else None
+
+    def hearing(self, trainer: str) -> list[str]:
+        """The other trainers that are in touch with this one."""
+        return [each for each, report in self.reports.items() if trainer in report.hears]
+
+    def is_reachable(self, trainer: str) -> bool | None:
+        if trainer in self.reports or self.hearing(trainer):
+            return True
+        return False if trainer in self.silent else None

@@ -47,6 +47,8 @@ class Intake:
         """What the last group took."""
         self.scoring_seconds = 0.0
         """The same."""
+        self.convicted: dict[str, str] = {}
+        """The cheats whose bans are not in the ledger yet, with the reasons."""
         self._run = run
         self._activity = activity
         self._team = team
@@ -147,6 +149,7 @@ class Intake:
     def _enforce(self, ban: Ban | None) -> None:
         if ban is not None:
             self.board.expel(ban.peer)
+            self.convicted[ban.peer] = ban.reason
             self._bans.put_nowait(ban)
 
     def _score(self, groups: list[Group], steps_done: int) -> tuple[list[Group], Remarks]:
@@ -168,9 +171,11 @@ class Intake:
 
             if not await self._team.council.commit(build):
                 self.board.tally.restore(refusals)
+            self.convicted.pop(ban.peer, None)
 
     def _heed(self, commits: list[Commit]) -> None:
         """Whichever trainer committed them, bans and revocations hold here too."""
+        self.board.is_paused = self._run.state.paused
         for commit in commits:
             named = [Order.decode(signed.body).peer for signed in commit.orders]
             for peer in (*named, *(ban.peer for ban in commit.bans)):

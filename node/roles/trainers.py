@@ -15,6 +15,7 @@ from ...swarm.wire import Signed
 from ..records import Answer, Completion, Job, Lease
 from ..rollouts.protocol import ANSWER, LEASE, LeaseRequest
 from ..rollouts.schedule import MAX_HELD
+from ..run.profile import Profile
 from .member import Member
 
 _IDLE_TURN, _IDLE_ALONE = 0.5, 4.5
@@ -70,7 +71,8 @@ class Trainers:
             trainers = member.trainers()
             if is_idle():
                 absent = f"waiting for a trainer to come back{member.link.trouble}"
-                member.activity.doing(self._waiting if trainers else absent)
+                waiting = "paused by the owner" if member.run.state.paused else self._waiting
+                member.activity.doing(waiting if trainers else absent)
             if free := [each for each in trainers if self._may_ask(each)]:
                 trainer = min(free, key=lambda each: self._turns.get(each, random.random() - 1))
                 hold = (next(attempts) >= len(trainers)) * _IDLE_TURN / len(trainers)
@@ -79,6 +81,7 @@ class Trainers:
                     rows=rows,
                     holding=tuple(self._holding[trainer]),
                     hold=hold if trainers[1:] else _IDLE_ALONE,
+                    profile=member.own_profile() if member.own_profile else Profile(),
                 )
                 self._turns[trainer] = time.monotonic()
                 self._requests[trainer] = asyncio.create_task(self._ask(trainer, request))

@@ -11,7 +11,7 @@ from ...swarm.identity import Identity
 from ...swarm.wire import MIB
 from ...verify import Tolerance
 from ..errors import Banned, NodeError, Transient
-from ..policy.compute import Compute
+from ..policy.compute import Compute, name_of
 from ..policy.engine import Engine, TransformersEngine
 from ..policy.loading import build_policy, go_offline, quiet_libraries
 from ..policy.model import Policy
@@ -25,6 +25,7 @@ from ..rollouts.checking import tolerance_of
 from ..run.folder import Folder
 from ..run.invite import Invite
 from ..run.needs import LEDGER_DISK
+from ..run.profile import Profile
 from .costs import ADDRESS_NOTICE, held_to, shortfall, statement, working_memory
 from .following import Following
 from .lifecycle import log_to, supervise
@@ -67,9 +68,12 @@ async def take_part(
     async def new_policy(device: torch.device) -> Policy:
         return await compute(build_policy, run.manifest.model, device, candidates[0])
 
+    versions, device = None, name_of(compute.device)
+    member.own_profile = lambda: Profile.own(member.link.options.name, device, versions and versions.checked)
     await member.serve()
     policy = await new_policy(torch.device("cpu") if rig else compute.device)
-    weights = Weights(member, Versions(policy, run), compute, max_disk)
+    versions = Versions(policy, run)
+    weights = Weights(member, versions, compute, max_disk)
     trainers = Trainers(member, identity, lambda job: policy.fits(job))
     following = Following(member, lambda: _heed(member))
     member.on_commits.append(lambda commits: _report_refusals(member, commits))
@@ -92,9 +96,10 @@ async def take_part(
         await supervise(work(trainers, weights, engine, compute, activity), weights.prefetch())
 
     async def work_on_the_last_history(engine: Engine, types: Sequence[torch.dtype]) -> None:
-        nonlocal weights
+        nonlocal versions, weights
         while True:
-            weights = Weights(member, Versions(policy, run), compute, max_disk)
+            versions = Versions(policy, run)
+            weights = Weights(member, versions, compute, max_disk)
             await member.until_rewound(prepare_and_work(engine, types))
 
     async def work_with_the_best_engine() -> None:

@@ -11,6 +11,7 @@ from ..run.folder import Run
 from ..run.sync import require_run
 from .board import Board
 from .protocol import ANSWER, LEASE, LeaseRequest, Offer, Receipt
+from .register import Register
 
 _RECHECK = 0.25
 """Seconds between looks at the board for a waiting worker: leases fall overdue without a sound."""
@@ -30,6 +31,7 @@ class Desk:
         """Ring it when there may be new work."""
         self.visited = Bell()
         """Rings when a worker asks or answers."""
+        self.register = Register(board.roster.is_veteran)
         self._run = run
         self._board = board
         self._clock = clock
@@ -50,6 +52,7 @@ class Desk:
 
     async def _lend(self, worker: str, request: LeaseRequest) -> Offer:
         require_run(request.run, self._run.id)
+        self.register.asked(worker, request.profile, len(request.holding), self._clock())
         deadline = self._clock() + request.hold
         # A worker's newer request ends its older, which would take leases that nobody receives.
         self.posted[worker] = bell = Bell()
@@ -58,6 +61,7 @@ class Desk:
             while self.posted.get(worker) is bell:
                 self._require_welcome(worker)
                 if leases := self._board.lend(worker, request.rows, self._clock(), request.holding):
+                    self.register.lent(worker, len(leases), self._run.state.step)
                     return Offer(leases=tuple(leases))
                 if (left := deadline - self._clock()) <= 0:
                     break
@@ -72,6 +76,7 @@ class Desk:
             raise Refused("an answer must come from the peer that signed it")
         self._require_welcome(worker)
         answer = signed.open(Answer)
+        self.register.answered(worker, self._clock())
         refusal = self._board.receive(worker, answer.lease, signed, answer.completions, self._clock())
         self.visited.ring()
         if worker in self.posted:  # It has room for more now.

@@ -8,6 +8,7 @@ from ...swarm.rpc import Rpc
 from ...swarm.wire import KIB, MIB, Hash, Message, Signed
 from ..recipe import MAX_GROUP_SIZE, MAX_GROUP_TOKENS, MAX_SEQUENCE
 from ..records import Name
+from ..run.profile import Profile
 from .schedule import MAX_HELD
 
 
@@ -19,6 +20,7 @@ class LeaseRequest(Message):
     """The ids of this trainer's leases that it is still to answer. It gives up any others."""
     hold: Annotated[float, Field(ge=0, le=4.5)] = 4.5
     """Seconds for which the trainer may wait for work to come up."""
+    profile: Profile = Profile()
 
 
 class Offer(Message):

@@ -1,0 +1,89 @@
+"""Asking every trainer for its report, for a dashboard. Any member may, a visitor too."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from ...swarm.errors import Refused, SwarmError
+from ..report.sightings import REPORT, Report, Sightings
+from ..run.sync import ManifestRequest
+from .member import Member
+
+POLL_SECONDS = 1.0
+STALE_SECONDS = 6.0
+"""For how long a report stands while its trainer hangs or declines. A lost connection ends it at once."""
+
+log = logging.getLogger(__name__)
+
+
+class Survey:
+    def __init__(self, member: Member, clock: Callable[[], float] = time.monotonic) -> None:
+        self._member = member
+        self._me = member.link.network.id
+        self._clock = clock
+        self._reports: dict[str, Report] = {}
+        self._due: dict[str, float] = {}
+        """When each trainer will count as silent."""
+        self._addresses: dict[str, str] = {}
+        self._latest = Sightings(me=self._me)
+
+    def sightings(self) -> Sightings:
+        """For any thread."""
+        return self._latest
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        polls: dict[str, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for trainer in self._member.run.state.trainers:
+                    if trainer not in polls or polls[trainer].done():
+                        self._due[trainer] = self._clock() + STALE_SECONDS
+                        polls[trainer] = tasks.create_task(self._poll(trainer))
+                self._addresses = self._known_addresses()
+                self._publish()
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def _poll(self, trainer: str) -> None:
+        member, has_answered = self._member, False
+        while trainer in member.run.state.trainers:
+            try:
+                if (report := await self._ask(trainer)) is not None:
+                    self._reports[trainer], self._due[trainer] = report, self._clock() + STALE_SECONDS
+                    has_answered = True
+            except Refused as refusal:
+                log.debug("no report from %s: %r", trainer, str(refusal))
+            except SwarmError as error:
+                log.debug("no report from %s: %r", trainer, str(error))
+                if has_answered:  # Otherwise we may not have found it yet.
+                    self._due[trainer] = self._clock()
+                if not member.run.state.ended:
+                    member.link.discovery.hurry()
+            self._publish()
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _ask(self, trainer: str) -> Report | None:
+        member = self._member
+        if trainer == self._me:
+            return await member.own_report() if member.own_report else None
+        return await member.link.network.call(trainer, REPORT, ManifestRequest(run=member.run.id))
+
+    def _known_addresses(self) -> dict[str, str]:
+        discovery = self._member.link.discovery
+        return {each.peer: str(each.bare) for each in reversed([*discovery.addresses, *discovery.known])}
+
+    def _publish(self) -> None:
+        member, now = self._member, self._clock()
+        trainers = member.run.state.by_seniority
+        silent = frozenset(
+            each for each in trainers if each != self._me and self._due.get(each, now + 1) <= now
+        )
+        self._latest = Sightings(
+            reports={each: self._reports[each] for each in trainers if each in self._reports.keys() - silent},
+            silent=silent,
+            addresses=self._addresses,
+            me=self._me,
+            doing=member.activity.now.text,
+            profile=member.own_profile() if member.own_profile else None,
+        )
