@@ -1,0 +1,55 @@
+import { takeTokenFromAddress } from "./core/api.js";
+import { drawWith, patch, redraw } from "./core/dom.js";
+import { beat, clock, Feed } from "./core/feed.js";
+import { route } from "./core/route.js";
+import { theme } from "./core/theme.js";
+import { overviewPage } from "./overview/page.js";
+import { drawCharts } from "./overview/plot.js";
+import { shell } from "./parts/shell.js";
+import { peersPage } from "./peers/page.js";
+import { rolloutsPage } from "./rollouts/page.js";
+import { trainersPage } from "./trainers/page.js";
+
+const PAGES = [
+  { name: "overview", title: "Overview", view: overviewPage },
+  { name: "peers", title: "Peers", view: peersPage },
+  { name: "rollouts", title: "Rollouts", view: rolloutsPage },
+  { name: "trainers", title: "Trainers", view: trainersPage },
+];
+
+const overview = new Feed(6);
+let shown;
+
+function draw() {
+  const page = PAGES.find(({ name }) => name === route().page) ?? PAGES[0];
+  clock.awaited = 0;
+  overview.read("overview", clock.beat);
+  document.documentElement.dataset.theme = theme();
+  patch(document.body, shell(PAGES, page, overview));
+  if (page !== shown) arrive(page);
+  if (!overview.data) return;
+  const hasData = clock.awaited === 0;
+  if (!hasData) delete document.body.dataset.ready;
+  drawCharts().then(() => {
+    if (hasData && page === shown && clock.awaited === 0) document.body.dataset.ready = page.name;
+  });
+}
+
+function arrive(page) {
+  delete document.body.dataset.ready;
+  document.title = `${page.title} · rollswarm`;
+  if (shown) {
+    scrollTo(0, 0);
+    document.querySelector("main").focus({ preventScroll: true });
+  }
+  shown = page;
+}
+
+addEventListener("hashchange", () => {
+  takeTokenFromAddress();
+  redraw();
+});
+document.addEventListener("visibilitychange", beat);
+setInterval(beat, 1000);
+takeTokenFromAddress();
+drawWith(draw);

@@ -1,0 +1,81 @@
+import { h } from "../core/dom.js";
+import { Feed } from "../core/feed.js";
+import { count, percent, shortId } from "../core/format.js";
+import { link } from "../core/route.js";
+import { field, icon, meter } from "../parts/basics.js";
+import { HEALTH, looks, mark } from "../parts/marks.js";
+import { askingButton, orderButton, whyNot } from "../parts/orders.js";
+import { charts } from "./charts.js";
+import { tiles } from "./tiles.js";
+
+const SEVERITIES = looks([
+  ["critical", "cross", "bad"],
+  ["warning", "triangle", "warn"],
+]);
+const ALERTS_SHOWN = 4;
+
+const series = new Feed();
+
+export const overviewPage = (run) => [
+  health(run),
+  run.alerts.length > 0 && alerts(run.alerts),
+  tiles(run),
+  charts(series.read("series", run.height)),
+];
+
+function health(run) {
+  const look = HEALTH.of(run.health.state);
+  const done = Math.min(1, Math.max(0, run.step) / run.steps);
+  return h(
+    "section.health",
+    { "data-health": run.health.state, "data-tone": look.tone },
+    h("div.emblem", mark(look)),
+    h("h2", run.health.sentence),
+    run.viewer.can_control ? controls(run) : whyNot(run.viewer),
+    h("div.progress", meter(done, look.tone), h("span", `${percent(Math.floor(1000 * done) / 1000)} done`)),
+  );
+}
+
+function controls(run) {
+  const toggle = run.paused
+    ? orderButton({ kind: "resume" }, icon("play"), "Resume")
+    : orderButton({ kind: "pause" }, icon("pause"), "Pause");
+  const rollback = askingButton(rollbackQuestion(run), icon("back"), "Roll back");
+  return h("div.actions", !run.finished && toggle, run.step > 0 && rollback);
+}
+
+const rollbackQuestion = (run) => ({
+  title: "Roll back to older weights?",
+  body: [
+    h("p", "The trainers make a new version with the weights of the step that you name, and a fresh optimizer."),
+    h("p", "Every worker moves to it. What was learned since is set aside, but the history stays."),
+    field("Step", { name: "step", type: "number", min: 0, required: true, "aria-describedby": "step-range" }),
+    h("p.note", { id: "step-range" }, `Any before the newest, ${count(run.step)}. The base model is 0.`),
+  ],
+  verb: "Roll back",
+  isGrave: true,
+  order: ({ step }) => ({ kind: "rollback", step: Number(step) }),
+});
+
+function alerts(all) {
+  const rank = (each) => SEVERITIES.of(each.severity).rank;
+  const items = all.toSorted((one, other) => rank(one) - rank(other)).map(alert);
+  const rest = items.slice(ALERTS_SHOWN);
+  return h(
+    "section.alerts",
+    h("h2.unseen", "Alerts"),
+    h("ul", items.slice(0, ALERTS_SHOWN)),
+    rest.length > 0 && h("details", h("summary", `${count(rest.length)} more`), h("ul", rest)),
+  );
+}
+
+function alert({ kind, severity, text, remedy, peer }) {
+  const look = SEVERITIES.of(severity);
+  return h(
+    "li.notice",
+    { key: `${kind} ${peer}`, "data-alert": kind, "data-tone": look.tone },
+    h("span.badge", mark(look), look.word),
+    h("div", h("strong", text), h("p", remedy)),
+    peer && h("a", { href: link("peers", { peer }) }, `See ${shortId(peer)}`),
+  );
+}

@@ -1,0 +1,49 @@
+import { h } from "../core/dom.js";
+import { change, count, duration, percent, score, size, total } from "../core/format.js";
+
+export function tiles(run) {
+  const rejected = total(run.rejected);
+  const refusals = rejected ? `${percent(rejected / (rejected + run.accepted))} of all delivered` : "none so far";
+  const workers = run.workers === null ? "no trainer reports" : "at work now";
+  const step = (value) => count(Math.max(0, value));
+  const all = [
+    tile("step", "Step", run.step, step, `of ${count(run.steps)}`),
+    tile("since", "Last step", run.seconds_since_step, duration, lastStepNote(run)),
+    tile("reward", "Training reward", run.reward, score, "mean of the last step"),
+    tile("eval_reward", "Held-out reward", run.eval_reward, score, heldOutNote(run)),
+    tile("left", "Time left", run.seconds_left, duration, timeLeftNote(run)),
+    tile("workers", "Workers", run.workers, count, workers),
+    tile("throughput", "Throughput", run.tokens_per_second, count, "tokens a second"),
+    tile("accepted", "Groups accepted", run.accepted, count, "each with a checked proof"),
+    tile("rejected", "Groups refused", rejected, count, refusals),
+    tile("saved", "Download saved", run.bytes_saved, size, `a worker needs ${size(run.patch_bytes)}`),
+  ];
+  return h("section", h("h2.unseen", "Figures"), h("dl.tiles", all));
+}
+
+const tile = (name, label, value, format, note) =>
+  h(
+    "div",
+    { "data-tile": name, "data-value": value ?? "" },
+    h("dt", label),
+    h("dd.figure", format(value)),
+    h("dd.note", note),
+  );
+
+function lastStepNote(run) {
+  if (run.seconds_since_step !== null) return "ago";
+  return run.step > 0 ? "not known" : "none yet";
+}
+
+function heldOutNote({ eval_reward: newest, base_eval_reward: base }) {
+  if (newest === null) return "not measured";
+  if (base === null) return "the newest score";
+  const tone = newest === base ? "quiet" : newest > base ? "good" : "bad";
+  return [h("b.toned", { "data-tone": tone }, change(newest - base)), " on the base model"];
+}
+
+function timeLeftNote(run) {
+  if (run.finished) return "the run is over";
+  if (run.paused) return run.seconds_left === null ? "on hold" : "once it goes on";
+  return run.seconds_left === null ? "no estimate" : "at the present pace";
+}

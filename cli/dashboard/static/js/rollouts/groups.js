@@ -1,0 +1,126 @@
+// The groups that the run trained on, by step, reward and peer.
+
+import { h, redraw } from "../core/dom.js";
+import { Feed } from "../core/feed.js";
+import { count, plural, score } from "../core/format.js";
+import { go, link, linkWith, param, query } from "../core/route.js";
+import { button, card, empty, field, foreign, outdated, paged, peerLink, submitted, waiting } from "../parts/basics.js";
+import { badge, looks } from "../parts/marks.js";
+import { opensOnClick, panel } from "../parts/panel.js";
+import { transcript } from "./transcript.js";
+
+const ROWS_A_PAGE = 25;
+const PIPS = 16;
+const FILTERS = ["step", "peer", "least", "most"];
+const USES = looks([
+  ["learned", "dot", "good", "The policy learned from it"],
+  ["flat", "dash", "quiet", "Its rewards were all equal, so it taught nothing"],
+  ["replaced", "ring", "quiet", "It was flat, and another group took its place"],
+  ["left_out", "triangle", "warn", "It was left out of the update"],
+]);
+
+const list = new Feed();
+const opened = new Feed();
+let listed = { path: null, step: null };
+
+export function groups(run) {
+  const filters = Object.fromEntries(FILTERS.map((name) => [name, param(name)]));
+  const path = `groups${query(filters)}`;
+  const selected = param("group").match(/^(\d+)-(\d+)$/);
+  const isInUse = selected || param("page") > 1 || document.querySelector(".groups:is(:hover, :focus-within)");
+  const isSettled = filters.step !== "" && Number(filters.step) <= listed.step;
+  if (path !== listed.path || !(isInUse || isSettled)) listed = { path, step: run.step };
+  const read = list.read(path, listed.step);
+  const content = card(
+    "Groups",
+    filterForm(filters),
+    outdated(read),
+    read.data ? results(read, filters.step === "" && run.step - listed.step) : waiting(read, "the groups"),
+  );
+  return h("div.split.reading", content, selected && groupPanel(selected));
+}
+
+function filterForm(filters) {
+  const input = (label, name, props) => field(label, { name, value: filters[name], ...props });
+  const reward = { type: "number", step: "any", placeholder: "Any" };
+  return h(
+    "form.tools",
+    { role: "search", onsubmit: submitted((values) => go({ ...values, page: null })) },
+    input("Step", "step", { type: "number", min: 0, placeholder: "Newest" }),
+    input("Peer", "peer", { placeholder: "Its whole id" }),
+    input("Reward from", "least", reward),
+    input("Reward up to", "most", reward),
+    button("", { type: "submit" }, "Search"),
+    Object.values(filters).some(Boolean) && h("a.button", { href: link("rollouts") }, "Clear"),
+  );
+}
+
+function results({ data: { groups, steps, note }, isLoading }, stepsBehind) {
+  if (!groups.length) return empty("No groups to show", note ?? `None matches ${searched(steps)}.`);
+  const { rows, pager } = paged(groups, ROWS_A_PAGE);
+  const rewards = groups.flatMap((group) => group.rewards).filter(Number.isFinite);
+  const range = [rewards.reduce((a, b) => Math.min(a, b), 0), rewards.reduce((a, b) => Math.max(a, b), 0)];
+  const catchUp = () => {
+    listed.path = null;
+    redraw();
+  };
+  return [
+    h(
+      "div.summary",
+      h("p.note", `${plural(groups.length, "group")} ${searched(steps)}. `, note),
+      stepsBehind > 0 && button(".plain", { onclick: catchUp }, `Show ${plural(stepsBehind, "newer step")}`),
+    ),
+    h(
+      "div.table",
+      { "aria-busy": isLoading },
+      h("table.groups", h("thead", headings()), h("tbody", rows.map((group) => row(group, range)))),
+    ),
+    pager && h("footer", pager),
+  ];
+}
+
+function searched(steps) {
+  if (!steps.length) return "so far";
+  const [first, last] = [Math.min(...steps), Math.max(...steps)];
+  return first === last ? `in step ${count(last)}` : `in steps ${count(first)} to ${count(last)}`;
+}
+
+const headings = () =>
+  h(
+    "tr",
+    h("th", { scope: "col" }, "Step · group"),
+    h("th.prompt", { scope: "col" }, "Prompt"),
+    h("th", { scope: "col", "data-needs": "small" }, "Each rollout"),
+    h("th.number", { scope: "col" }, "Reward"),
+    h("th", { scope: "col", "data-needs": "medium" }, "Use"),
+    h("th", { scope: "col", "data-needs": "medium" }, "Worker"),
+  );
+
+function row({ step, index, prompt, rewards, reward, use, worker }, range) {
+  const key = `${step}-${index}`;
+  const target = { href: linkWith({ group: key }), "aria-current": key === param("group") || null };
+  return h(
+    "tr.opens",
+    { key, "data-group": `${step}/${index}`, onclick: opensOnClick({ group: key }) },
+    h("td", h("a", target, `${count(step)} · ${index}`)),
+    h("td.prompt", { title: prompt }, h("div.ending", foreign(prompt))),
+    h("td", { "data-needs": "small" }, pips(rewards, range)),
+    h("td.number", score(reward)),
+    h("td", { "data-needs": "medium", title: USES.of(use).meaning }, badge(USES.of(use))),
+    h("td", { "data-needs": "medium" }, peerLink(worker)),
+  );
+}
+
+function pips(rewards, [least, most]) {
+  const pip = (reward) =>
+    reward === null ? h("i.unscored") : h("i", { style: `--fill: ${(reward - least) / (most - least || 1)}` });
+  const label = rewards.map(score).join(", ");
+  const props = { role: "img", "aria-label": label, title: label };
+  return h("span.pips", props, rewards.slice(0, PIPS).map(pip), rewards.length > PIPS && "…");
+}
+
+function groupPanel([key, step, index]) {
+  const read = opened.read(`groups/${step}/${index}`);
+  const content = read.data && !read.isLoading ? transcript(read.data) : waiting(read, "the group");
+  return panel("group", key, `Step ${count(Number(step))}, group ${index}`, content);
+}

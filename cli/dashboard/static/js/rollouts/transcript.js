@@ -1,0 +1,93 @@
+// One group: its verdict, its prompt, and each rollout with its scores and evidence.
+
+import { h, redraw } from "../core/dom.js";
+import { count, number, plural, score, sum } from "../core/format.js";
+import { button, facts, foreign, passage, peerLink, tag } from "../parts/basics.js";
+import { badge, looks } from "../parts/marks.js";
+import { readout, SHADINGS, tokens } from "./tokens.js";
+
+const OPEN_UP_TO_TOKENS = 4000;
+const OPEN_UP_TO_SAMPLES = 32;
+const VERDICTS = looks([
+  ["accepted", "tick", "good"],
+  ["inconclusive", "triangle", "warn"],
+  ["wrong_weights", "cross", "bad"],
+  ["wrong_dice", "cross", "bad"],
+  ["malformed", "cross", "bad"],
+]);
+
+const readings = new WeakMap();
+
+/** What the reader has chosen in a transcript. Of a long one, only the first rollout starts open. */
+function readingOf(group) {
+  if (!readings.has(group)) {
+    const { samples, verdict } = group;
+    const length = sum(samples.map((sample) => sample.tokens.length));
+    const isShort = length <= OPEN_UP_TO_TOKENS && samples.length <= OPEN_UP_TO_SAMPLES;
+    readings.set(group, {
+      shading: SHADINGS.find(({ key }) => key === (verdict === "wrong_dice" ? "draw" : "error")),
+      open: new Set(isShort ? samples : samples.slice(0, 1)),
+      cursor: null,
+    });
+  }
+  return readings.get(group);
+}
+
+export function transcript(group) {
+  const reading = readingOf(group);
+  return h(
+    "div.transcript",
+    verdict(group),
+    h("section", h("h3", "Prompt"), passage(group.prompt)),
+    h(
+      "section",
+      h("header", h("h3", plural(group.samples.length, "rollout")), shadings(reading)),
+      h("p.note", reading.shading.about),
+      h("ol.samples", group.samples.map((sample, place) => rollout(sample, place, group, reading))),
+    ),
+    reading.shading.depth && readout(reading.cursor),
+  );
+}
+
+function verdict({ verdict, worker, version, logit_error: error, least_lead: lead, tolerances }) {
+  const limit = (value) => Number.isFinite(value) && h("span.note", ` limit ${number(value)}`);
+  return facts([
+    ["Verdict", badge(VERDICTS.of(verdict))],
+    ["Worker", peerLink(worker)],
+    ["Version", count(version)],
+    ["Mean logit error", number(error), limit(tolerances.logit_error)],
+    ["Closest draw", number(lead), limit(-tolerances.margin)],
+  ]);
+}
+
+function shadings(reading) {
+  const choice = (shading) => {
+    const onclick = () => {
+      reading.shading = shading;
+      redraw();
+    };
+    return button("", { "aria-pressed": shading === reading.shading, onclick }, shading.title);
+  };
+  return h("div.segments", { role: "group", "aria-label": "Shade tokens by" }, SHADINGS.map(choice));
+}
+
+function rollout(sample, place, group, reading) {
+  const isOpen = reading.open.has(sample);
+  const ontoggle = ({ target }) => {
+    reading.open[target.open ? "add" : "delete"](sample);
+    redraw();
+  };
+  const doubtful = sample.tokens.filter((token) => token.doubtful).length;
+  const scores = Object.entries(sample.scores).map(([name, value]) => h("span", foreign(name), ` ${score(value)}`));
+  const summary = h(
+    "summary",
+    h("span.unseen", `Rollout ${place + 1}: `),
+    h("b", sample.reward === null ? "Not scored" : `Reward ${score(sample.reward)}`),
+    h("span.note.list", scores),
+    !sample.stopped && tag("truncated", "warn"),
+    doubtful > 0 && tag(`${count(doubtful)} doubtful`, "bad"),
+  );
+  const hasEvidence = reading.shading.depth && sample.tokens.length > 0;
+  const body = () => (hasEvidence ? tokens(sample, reading, group.tolerances) : passage(sample.text));
+  return h("li", h("details", { open: isOpen, ontoggle }, summary, isOpen && body()));
+}
