@@ -99,6 +99,11 @@ Wandb = Annotated[
 Logs = Annotated[
     LogFormat, typer.Option(envvar="ROLLSWARM_LOG_FORMAT", help="json: one object a line, and no live view.")
 ]
+WithDashboard = Annotated[bool, typer.Option("--dashboard", help="Serve the dashboard, on loopback.")]
+DashboardPort = Annotated[
+    int | None,
+    typer.Option(min=0, max=65535, metavar="N", help="The dashboard's port. Default: 8470, or any if taken."),
+]
 RunFile = Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run's settings.")]
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="A node's folder, or an invite.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

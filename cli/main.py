@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import ordering, preparing, reading, running
+from . import ordering, preparing, reading, running, watching
 
 app = typer.Typer(
     help="Post-train a language model with reinforcement learning, on machines that anyone may lend.",
@@ -24,7 +24,8 @@ for command in (
         running.doctor,
         running.show_id,
     ),
-    *(reading.status, reading.audit, reading.calibrate, preparing.evaluate, reading.export),
+    *(reading.status, watching.dashboard),
+    *(reading.audit, reading.calibrate, preparing.evaluate, reading.export),
     *ordering.COMMANDS,
 ):
     app.command({"show_id": "id", "evaluate": "eval"}.get(command.__name__, command.__name__))(command)

@@ -14,6 +14,7 @@ from ..node.run.text import locate
 from .arguments import (
     HOME,
     Announce,
+    DashboardPort,
     Device,
     Engine,
     EngineName,
@@ -36,6 +37,7 @@ from .arguments import (
     Threads,
     Upnp,
     Wandb,
+    WithDashboard,
     node_options,
 )
 
@@ -47,16 +49,17 @@ def demo(
     ] = None,
 ) -> None:
     """Train a small model with a whole swarm on this machine."""
-    from ..node.roles.lifecycle import run_until_signalled
+    from ..node.roles.options import Options
     from .screen import Screen
+    from .service import watched
     from .summary import demo_summary
 
     keep_freed_memory()
     scratch = nullcontext(home) if home else tempfile.TemporaryDirectory(prefix="rollswarm-demo-")
-    with scratch as folder, Screen() as screen:
+    with scratch as folder, Screen() as screen, watched(Options(), screen.activity) as (options, run):
         from ..node.roles.demo import demo
 
-        outcome = run_until_signalled(demo(locate(folder), steps, screen.activity))
+        outcome = run(demo(locate(folder), steps, options, screen.activity))
     screen.console.print(demo_summary(outcome, screen.activity, home))
 
 
@@ -82,14 +85,15 @@ def train(
     tensorboard: TensorBoard = None,
     wandb: Wandb = None,
     log_format: Logs = LogFormat.TEXT,
+    dashboard: WithDashboard = False,
+    dashboard_port: DashboardPort = None,
 ) -> None:
     """Start or resume a run, as its owner and first trainer.
 
     An edited run file amends the run, under the same invite.
     """
-    from ..node.roles.lifecycle import run_until_signalled
     from ..node.run.settings import read_settings
-    from .service import service, tracked
+    from .service import service, tracked, watched
 
     caps = {"memory": max_memory, "gpu_memory": max_gpu_memory, "disk": max_disk, "upload": max_upload}
     keep_freed_memory()
@@ -99,12 +103,13 @@ def train(
             listen, announce, peer, device, threads, upnp, engine, tensor_parallel, name, **caps
         )
         options = stack.enter_context(tracked(options, activity, tensorboard, wandb))
+        options, run = stack.enter_context(watched(options, activity, dashboard, dashboard_port))
 
         from ..node.roles.crew import Hand
         from ..node.roles.host import train
 
         hands = [Hand.HONEST] * workers
-        run_until_signalled(train(settings, run_file.parent, locate(home), options, activity, hands))
+        run(train(settings, run_file.parent, locate(home), options, activity, hands))
 
 
 def join(
@@ -131,12 +136,13 @@ def join(
     tensorboard: TensorBoard = None,
     wandb: Wandb = None,
     log_format: Logs = LogFormat.TEXT,
+    dashboard: WithDashboard = False,
+    dashboard_port: DashboardPort = None,
 ) -> None:
     """Lend this machine to a run, until the run ends."""
-    from ..node.roles.lifecycle import run_until_signalled
     from ..node.run.invite import Invite
     from ..node.run.settings import read_settings
-    from .service import service, tracked
+    from .service import service, tracked, watched
 
     if (role is JoiningRole.TRAINER) != (run_file is not None):
         raise typer.BadParameter(
@@ -154,21 +160,20 @@ def join(
         )
         settings = run_file and read_settings(run_file)
         options = stack.enter_context(tracked(options, activity, tensorboard, wandb))
+        options, run = stack.enter_context(watched(options, activity, dashboard, dashboard_port))
 
         if role is JoiningRole.RELAY:
             from ..node.roles.relaying import join_as_relay
 
-            run_until_signalled(join_as_relay(parsed, locate(home), options, activity))
+            run(join_as_relay(parsed, locate(home), options, activity))
         elif run_file is None or settings is None:
             from ..node.roles.worker import join
 
-            run_until_signalled(join(parsed, locate(home), options, activity))
+            run(join(parsed, locate(home), options, activity))
         else:
             from ..node.roles.joining import join_as_trainer
 
-            run_until_signalled(
-                join_as_trainer(parsed, settings, run_file.parent, locate(home), options, activity)
-            )
+            run(join_as_trainer(parsed, settings, run_file.parent, locate(home), options, activity))
 
 
 def doctor(

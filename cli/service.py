@@ -1,12 +1,13 @@
-"""What `train` and `join` offer to whoever runs them unattended: logs, sinks and an exit status."""
+"""What a node offers to whoever runs it unattended: logs, sinks, a dashboard and an exit status."""
 
 import dataclasses
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 import typer
 
@@ -16,13 +17,23 @@ from ..node.report.sink import Sink
 from ..node.report.to_tensorboard import ToTensorBoard
 from ..node.report.to_wandb import ToWandb
 from ..node.report.words import printable
-from ..node.roles.lifecycle import EXPECTED, STOPPED, Stopped, exit_status, explain
+from ..node.roles.lifecycle import (
+    EXPECTED,
+    STOPPED,
+    Stopped,
+    exit_status,
+    explain,
+    run_until_signalled,
+    supervise,
+)
 from ..node.roles.options import Options
 from ..node.roles.tracking import tracking
 from ..node.run.text import locate
 from .arguments import LogFormat
 from .jsonlog import JsonLog
 from .screen import Screen
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -67,3 +78,28 @@ def tracked(
         sinks.append(ToWandb(wandb))
     with tracking(sinks, activity) as watchers:
         yield dataclasses.replace(options, watchers=[*options.watchers, *watchers])
+
+
+class Runner(Protocol):
+    def __call__(self, main: Coroutine[Any, Any, T]) -> T: ...
+
+
+@contextmanager
+def watched(
+    options: Options, activity: Activity, dashboard: bool = True, port: int | None = None
+) -> Iterator[tuple[Options, Runner]]:
+    """Gives the options for a node, and what runs that node until signalled, with its dashboard if any."""
+    if not dashboard and port is None:
+        yield options, run_until_signalled
+        return
+    from ..node.roles.watching import Insider
+    from .dashboard.server import Dashboard
+
+    with Dashboard(port=port) as server:
+        insider = Insider()
+
+        def run(main: Coroutine[Any, Any, T]) -> T:
+            server.announce(activity)
+            return run_until_signalled(supervise(main, server.serve(), insider.watch(server.show)))
+
+        yield dataclasses.replace(options, watchers=[*options.watchers, insider]), run

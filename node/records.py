@@ -248,6 +248,20 @@ class OrderKind(StrEnum):
     RESUME = "resume"
     ROLLBACK = "rollback"
 
+    def require(self, named: set[str]) -> None:
+        """Raise ValueError unless these are just the fields that such an order has."""
+        needs = {
+            OrderKind.AMEND: {"recipe"},
+            OrderKind.ADMIT: {"peer", "role"},
+            OrderKind.RECOVER: {"peer", "parent"},
+            OrderKind.PAUSE: set[str](),
+            OrderKind.RESUME: set[str](),
+            OrderKind.ROLLBACK: {"step"},
+        }.get(self, {"peer"})
+        if named != needs:
+            wanted = " and ".join(sorted(needs)) or "its run"
+            raise ValueError(f"an order to {self} names {wanted}, and nothing else")
+
 
 class Order(Document):
     """A change to the run. The owner signs it, and it acts once committed."""
@@ -271,18 +285,8 @@ class Order(Document):
 
     @model_validator(mode="after")
     def _has_what_its_kind_needs(self) -> Self:
-        needs = {
-            OrderKind.AMEND: {"recipe"},
-            OrderKind.ADMIT: {"peer", "role"},
-            OrderKind.RECOVER: {"peer", "parent"},
-            OrderKind.PAUSE: set[str](),
-            OrderKind.RESUME: set[str](),
-            OrderKind.ROLLBACK: {"step"},
-        }.get(self.kind, {"peer"})
         fields = ("recipe", "peer", "role", "parent", "step")
-        if {name for name in fields if getattr(self, name) is not None} != needs:
-            named = " and ".join(sorted(needs)) or "its run"
-            raise ValueError(f"an order to {self.kind} names {named}, and nothing else")
+        self.kind.require({name for name in fields if getattr(self, name) is not None})
         return self
 
 

@@ -1,6 +1,6 @@
 """`rollswarm demo`: a trainer, two honest workers and a dishonest one, as processes on this machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...swarm.files import write_durably
@@ -46,7 +46,7 @@ class Outcome:
     after: Exam
 
 
-async def demo(home: Path, steps: int, activity: Activity) -> Outcome:
+async def demo(home: Path, steps: int, options: Options, activity: Activity) -> Outcome:
     folder, run_file = Folder(home), home / "run.toml"
     with folder.locked():
         ours = run_file.exists() and _is_untouched(run_file.read_text(errors="replace"))
@@ -56,7 +56,7 @@ async def demo(home: Path, steps: int, activity: Activity) -> Outcome:
             )
         write_durably(run_file, (_HEADING + _RUN_FILE.format(steps=steps)).encode())
     hands = (Hand.HONEST, Hand.HONEST, Hand.WRONG_WEIGHTS)
-    options = Options(engine="transformers")  # vLLM would take longer to start than the demo to run.
+    options = replace(options, engine="transformers")  # vLLM would take longer to start than the demo.
     await train(read_settings(run_file), home, home, options, activity, hands, await_hands=True)
     with folder.current_run() as run:
         past, exams = history(run), Exams(run.path)

@@ -1,0 +1,42 @@
+"""The dashboard's first page."""
+
+from collections import Counter
+
+from .alerts import alerts, health
+from .panels import Overview, Viewer
+from .scene import Scene
+from .series import Totals
+from .tempo import seconds_a_step, seconds_since_step
+
+
+def overview(scene: Scene, totals: Totals, viewer: Viewer) -> Overview:
+    status, raised, pace = scene.status, alerts(scene), seconds_a_step(scene)
+    wellness, rejected = health(scene, raised), Counter[str]()
+    for peer in status.peers:
+        rejected.update(peer.rejected)
+    is_moving = wellness.state in ("training", "troubled")
+    rewards = (each.metrics["reward"] for each in reversed(scene.recent) if "reward" in each.metrics)
+    return Overview(
+        run_id=status.run_id,
+        model=status.model,
+        health=wellness,
+        alerts=raised,
+        viewer=viewer,
+        step=status.step,
+        steps=status.steps,
+        height=scene.recent[-1].height if scene.recent else -1,
+        policy_hash=status.policy_hash,
+        paused=status.paused,
+        finished=status.finished,
+        seconds_since_step=seconds_since_step(scene),
+        seconds_left=pace * max(status.steps - status.step, 0) if pace and is_moving else None,
+        reward=next(rewards, None),
+        eval_reward=totals.eval_reward,
+        base_eval_reward=totals.base_eval_reward,
+        tokens_per_second=totals.tokens_per_second,
+        workers=scene.sightings and scene.sightings.workers_at_work,
+        accepted=sum(peer.accepted for peer in status.peers),
+        rejected=dict(rejected),
+        patch_bytes=totals.patch_bytes,
+        bytes_saved=totals.bytes_saved,
+    )

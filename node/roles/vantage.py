@@ -1,0 +1,142 @@
+"""A run as one place sees it: what a dashboard shows, and where its orders go."""
+
+import asyncio
+import shutil
+import threading
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ...swarm.errors import Unreachable
+from ...swarm.identity import Identity
+from ...swarm.shards import Blob
+from ..errors import NodeError
+from ..records import Commit, OrderKind, Role
+from ..report.census import census
+from ..report.overview import overview
+from ..report.panels import Overview, Peers, Series, Trainers, Viewer
+from ..report.quorum import trainers
+from ..report.scene import RECENT_COMMITS, Scene
+from ..report.series import Totals, series, totals
+from ..report.status import Status
+from ..run.folder import Folder, Run
+from .archive import Archive
+from .ordering import order_offline, send_order
+
+if TYPE_CHECKING:
+    from .member import Member
+    from .survey import Survey
+
+_FETCH_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What the ledger says at one head. Each part is read once, however many viewers ask."""
+
+    run: Run
+    head: bytes
+    status: Status
+    recent: list[Commit]
+    totals: Totals
+
+    @cached_property
+    def series(self) -> Series:
+        return series(self.run)
+
+
+class Vantage:
+    """Any thread may read its panels. `private` adds what the public view leaves out."""
+
+    def __init__(self, run: Run, folder: Folder | None = None, key: Identity | None = None) -> None:
+        """`folder` is the node's that we speak for. Without a `key`, orders take the owner's key in it."""
+        self.run = run
+        self.archive = Archive(run, self._fetch)
+        self._folder = folder
+        self._node = folder.identity().id if folder is not None and folder.key.exists() else None
+        self._key = key
+        self._member: Member | None = None
+        self._survey: Survey | None = None
+        self._reading: _Reading | None = None
+        self._lock = threading.Lock()
+
+    async def attend(self, member: "Member") -> None:
+        """See the swarm through `member`, until cancelled."""
+        from .survey import Survey
+
+        self._member, self._survey = member, Survey(member)
+        try:
+            await self._survey.run()
+        finally:
+            self._member = self._survey = None
+
+    def overview(self, *, private: bool) -> Overview:
+        why_not = self._why_no_orders() if private else "This is the public view, which is read-only."
+        viewer = Viewer(node=self._node, is_public=not private, can_control=not why_not, why_not=why_not)
+        return overview(self._scene(), self._read().totals, viewer)
+
+    def series(self) -> Series:
+        return self._read().series
+
+    def peers(self, *, private: bool) -> Peers:
+        return census(self._scene(), private=private)
+
+    def trainers(self, *, private: bool) -> Trainers:
+        return trainers(self._scene(), private=private)
+
+    def status(self) -> Status:
+        return self._read().status
+
+    async def order(self, kind: OrderKind, peer: str | None, role: Role | None, step: int | None) -> None:
+        """Return once the order is committed."""
+        owner = self._owner()
+        if self._member is not None:
+            await send_order(self._member, owner, kind, peer=peer, role=role, step=step)
+            return
+        is_done = self._folder is not None and await asyncio.to_thread(
+            order_offline, self._folder, owner, kind, peer=peer, role=role, step=step
+        )
+        if not is_done:
+            raise NodeError("That order takes a running trainer. Start this folder's node, and try again.")
+        await asyncio.to_thread(self.run.ledger.refresh)
+
+    def _owner(self) -> Identity:
+        key, folder = self._key, self._folder
+        if key is None and folder is not None and folder.owner_key.exists():
+            key = Identity.load(folder.owner_key)
+        if key is None or key.id != self.run.state.owner:
+            raise NodeError("Controls take the owner's key: start `rollswarm dashboard` with --key FILE.")
+        return key
+
+    def _why_no_orders(self) -> str | None:
+        try:
+            self._owner()
+        except NodeError as error:
+            return str(error)
+        return None
+
+    def _read(self) -> _Reading:
+        with self._lock:
+            run, head = self.run, self.run.state.head
+            if self._reading is None or self._reading.head != head:
+                recent = run.ledger.recent(RECENT_COMMITS)
+                self._reading = _Reading(run, head, Status.of(run), recent, totals(run))
+            return self._reading
+
+    def _scene(self) -> Scene:
+        reading, survey = self._read(), self._survey
+        usage = self._folder and shutil.disk_usage(self._folder.path)
+        return Scene(
+            status=reading.status,
+            recipe=self.run.state.recipe,
+            recent=reading.recent,
+            sightings=survey and survey.sightings(),
+            now=time.time(),
+            disk=usage and (usage.free, usage.total),
+        )
+
+    async def _fetch(self, blob: Blob) -> None:
+        if self._member is None:
+            raise Unreachable("this folder's node is not running")
+        await asyncio.wait_for(self._member.fetch_once(blob), _FETCH_SECONDS)

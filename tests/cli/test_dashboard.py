@@ -1,0 +1,195 @@
+"""The server and its guards, on the folder of a node that is not running."""
+
+import json
+import os
+import signal
+import socket
+from unittest import mock
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kit.dashboards import Site, counts
+from kit.nodes import Nodes, wait_for
+from kit.runs import OWNER, TRAINER, amended, commit, manifest
+from rollswarm.cli.dashboard.guard import BURST, MAX_BODY_BYTES, Access
+from rollswarm.cli.dashboard.server import TOKEN_VARIABLE, Dashboard
+from rollswarm.node import NodeError
+from rollswarm.node.recipe import Access as RunAccess
+from rollswarm.node.records import CommitKind, Contribution
+from rollswarm.node.report.activity import Activity
+from rollswarm.node.run.folder import Folder
+from rollswarm.swarm.identity import Identity
+
+pytestmark = pytest.mark.xdist_group("dashboard")
+ANN = Identity(b"a" * 32)
+
+
+def folder_of(path):
+    """Ann has sent ten groups: seven good, two stale and a duplicate."""
+    folder = Folder(path)
+    with folder.add_run(manifest()) as run:
+        folder.remember(run=run.id.hex(), role="trainer")
+        for path, key in [(folder.key, TRAINER), (folder.owner_key, OWNER)]:
+            path.write_bytes(key.to_bytes())
+        commit(run, metrics={"eval_reward": 0.125})
+        for step, (accepted, rejected) in enumerate([(3, {"stale": 2}), (4, {"duplicate": 1})], 1):
+            credit = [Contribution(peer=ANN.id, accepted=accepted, rejected=rejected)]
+            commit(run, policy_hash=bytes([step]) * 32, contributions=credit, metrics={"reward": step / 4})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("dashboard")) as nodes:
+        folder = folder_of(nodes.folder / "home")
+        node = nodes.start("dashboard", folder.path, "--port", 0, "--allow-host", "Swarm.example")
+        yield nodes, folder, node, Site(node)
+
+
+@pytest.fixture
+def site(served):
+    return served[-1]
+
+
+def test_the_dashboard_prometheus_status_and_the_ledger_count_alike(served, site):
+    nodes, folder, *_ = served
+    rejected = {"stale": 2, "duplicate": 1}
+    with folder.current_run() as run:
+        assert run.ledger.credit() == [Contribution(peer=ANN.id, accepted=7, rejected=rejected)]
+    expected = {TRAINER.id: (0, {}), ANN.id: (7, rejected)}
+    assert counts(nodes.status(folder.path)["peers"]) == counts(site.peers().values()) == expected
+    overview, peers = site.get("overview"), site.get("peers")
+    assert [overview[key] for key in ("step", "accepted", "rejected")] == [2, 7, rejected]
+    assert (overview["reward"], overview["eval_reward"]) == (0.5, 0.125)
+    assert rejected.keys() <= peers["reasons"].keys() and site.peers()[ANN.id]["condition"] != "dishonest"
+    assert site.get("series")["lines"]["reward"] == {"steps": [1, 2], "values": [0.25, 0.5]}
+    figures = {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(site.ask("/metrics", token=False)[1])
+        for sample in family.samples
+    }
+    assert {
+        ("rollswarm_step",): 2,
+        ("rollswarm_healthy",): 0,
+        ("rollswarm_accepted_groups_total",): 7,
+        ("rollswarm_rejected_groups_total", "stale"): 2,
+        ("rollswarm_last_step", "reward"): 0.5,
+    }.items() <= figures.items()
+
+
+def test_it_listens_on_loopback_alone_and_dials_nobody(served, site):
+    sockets = psutil.Process(served[2].process.pid).net_connections()
+    assert {tuple(each.laddr) for each in sockets} == {("127.0.0.1", site.port)}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:9"}, 200),
+        ({"Host": "[::1]:9"}, 200),
+        ({"Host": "swarm.example", "Origin": "https://swarm.example"}, 200),
+        ({"Host": "rebound.example"}, 403),
+        ({"Host": "localhost.rebound.example"}, 403),
+        ({"Host": "rebound.example@localhost"}, 403),
+        ({"Host": "192.0.2.1"}, 403),
+        ({"Host": "["}, 403),
+        ({"Origin": "http://other.example"}, 403),
+        ({"Origin": "http://127.0.0.1:9"}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+    ids=str,
+)
+def test_another_host_or_origin_is_refused_even_with_the_token(site, headers, status):
+    assert {site.ask(path, **headers)[0] for path in ("/", "/api/v1/overview", "/metrics")} == {status}
+    pointless = {"kind": "unban", "peer": TRAINER.id}
+    assert site.ask("/api/v1/orders", pointless, **headers)[0] == {200: 409, 403: 403}[status]
+
+
+def test_a_dashboard_beyond_loopback_answers_to_any_address_but_no_strange_name():
+    access = Access(None, is_exposed=True)
+    assert access.answers_to("192.0.2.1") and not access.answers_to("rebound.example")
+
+
+def test_controls_take_the_token_and_the_owners_key(served, site):
+    folder = served[1]
+    assert site.order("ban", peer=ANN.id, token=False)[0] == 403
+    assert {site.order("ban", peer=ANN.id, token=each)[0] for each in ("wrong", "é")} == {401}
+    away = folder.owner_key.rename(folder.path / "elsewhere")
+    status, text = site.order("ban", peer=ANN.id)
+    assert status == 409 and "--key FILE" in text and not site.get("overview")["viewer"]["can_control"]
+    assert site.peers()[ANN.id]["banned"] is None
+    away.rename(folder.owner_key)
+    for kind, is_banned in [("ban", True), ("unban", False)]:
+        assert site.order(kind, peer=ANN.id)[0] == 200
+        assert bool(site.peers()[ANN.id]["banned"]) == is_banned
+
+
+@pytest.mark.parametrize(
+    ("order", "status", "cause"),
+    [
+        ({"kind": "recover"}, 422, "'kind': Input should be"),
+        ({"kind": "rollback", "step": "1"}, 422, "'step'"),
+        ({"kind": "ban"}, 422, "names peer"),
+        ({"kind": "pause", "step": 1}, 422, "nothing else"),
+        ({"kind": "ban", "peer": "<b>"}, 409, "peer id"),
+        ({"kind": "ban", "peer": "x" * MAX_BODY_BYTES}, 413, "at most 4096 bytes"),
+    ],
+    ids=lambda each: str(each)[:30],
+)
+def test_a_bad_order_is_refused_with_its_cause(site, order, status, cause):
+    found, text = site.ask("/api/v1/orders", order)
+    assert found == status and cause in json.loads(text)["detail"]
+
+
+def test_the_schema_names_every_route_and_no_page_needs_another_site(site):
+    schema = json.loads(site.ask("/openapi.json")[1])
+    assert {"/healthz", "/metrics", "/api/v1/orders", "/api/v1/overview"} <= schema["paths"].keys()
+    assert "plotly.js" in site.ask("/vendor/plotly.min.js")[1][:200]
+    assert {site.ask(path)[0] for path in ("/docs", "/redoc", "/static/../api.py")} == {404}
+
+
+def test_health_follows_the_folder_and_a_public_dashboard_has_no_token(nodes, tmp_path):
+    folder = folder_of(tmp_path / "home")
+    site = Site(node := nodes.start("dashboard", folder.path, "--port", 0, "--public"))
+    assert site.token is None and site.order("pause", token=False)[0] == 403
+    assert site.ask("/api/v1/held-out/0")[0] == 403
+    status, text = site.ask("/healthz")
+    assert (status, json.loads(text)["state"]) == (503, "stopped")
+    with folder.current_run() as run:
+        amended(run, training=run.state.recipe.training.model_copy(update={"steps": 2}))
+        commit(run, CommitKind.END)
+    wait_for(lambda: site.ask("/healthz")[0] == 200, "the end to show")
+    assert site.get("overview")["health"]["state"] == "finished"
+    node.signal(signal.SIGTERM)
+    node.ends(143)
+
+
+def test_a_private_runs_rollouts_take_the_token_and_a_flood_does_not_lock_the_owner_out(nodes, tmp_path):
+    folder = folder_of(tmp_path / "home")
+    with folder.current_run() as run:
+        amended(run, access=RunAccess(private=True))
+    site = Site(nodes.start("dashboard", folder.path, "--port", 0))
+    paths = ("groups", "groups/1/0", f"peers/{ANN.id}/refused")
+    assert {site.ask(f"/api/v1/{path}", token=False)[0] for path in paths} == {403}
+    assert site.ask("/api/v1/groups")[0] == 200
+    assert any(site.ask("/nothing", token=False)[0] == 429 for _ in range(20 * BURST))
+    assert site.ask("/api/v1/overview")[0] == 200
+
+
+def test_a_taken_port_is_refused_by_name():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(NodeError, match=f"port {port}: Address already in use"):
+            Dashboard(port=port)
+
+
+def test_a_chosen_token_is_never_printed_or_inherited_and_may_not_be_short():
+    said = []
+    with mock.patch.dict(os.environ, {TOKEN_VARIABLE: "a-token-of-ones-own"}), Dashboard(port=0) as server:
+        server.announce(Activity(said.append))
+        assert TOKEN_VARIABLE not in os.environ
+    assert "http://127.0.0.1:" in str(said) and "ones-own" not in str(said)
+    with mock.patch.dict(os.environ, {TOKEN_VARIABLE: "short"}), pytest.raises(NodeError, match="least 16"):
+        Dashboard(port=0)

@@ -1,0 +1,200 @@
+"""A real swarm, watched and steered from a real browser."""
+
+import json
+import signal
+
+import pytest
+from playwright.sync_api import expect
+
+from kit.dashboards import Site, chromium, counts
+from kit.nodes import hashes, metrics, wait_for
+from kit.runs import REWARDS, write_run
+from rollswarm.node.records import CommitKind
+from rollswarm.node.run.folder import Folder
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+expect.set_options(timeout=90_000)
+
+NOTICE_MS = 10_000
+HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
+SECRET = "the-answer-column"
+PACED = f"""{REWARDS}
+import time
+
+def paced(completion_ids, **kwargs):
+    time.sleep(0.2)  # As a real reward would, this leaves some of the CPU to the browser.
+    return low(completion_ids)
+"""
+POINTS = "document.querySelector('[data-chart=reward]')?.data?.[0]?.x.length"
+
+
+def write(folder, model, steps):
+    training = {"steps": steps, "groups_per_step": 4}
+    tables = {"training": training, "eval": {"tasks": 4, "every": 2}}
+    run_file = write_run(folder, model, reward="rewards.py:paced", rewards=PACED, **tables)
+    rows = (json.dumps({"prompt": f"{HOSTILE} task {n}.", "answer": SECRET}) for n in range(40))
+    (folder / "tasks.jsonl").write_text("\n".join(rows))
+    return run_file
+
+
+class Tab:
+    """A page that may raise no error, open no dialog of the browser's and reach no other site."""
+
+    def __init__(self, browser, site, address):
+        self.page, self.faults = browser.new_context().new_page(), []
+        self.page.set_default_timeout(90_000)
+        self.page.on("pageerror", self.faults.append)
+        self.page.on("dialog", self.faults.append)
+        self.page.on("request", lambda each: each.url.startswith(site.public) or self.faults.append(each.url))
+        self.page.goto(address)
+
+    def open(self, name):
+        self.page.evaluate("route => { location.hash = route }", f"#/{name.replace('overview', '')}")
+        expect(self.page.locator(f"body[data-ready={name}]")).to_be_attached()
+        return self.page
+
+    def row(self, peer, condition):
+        return self.page.locator(f"tr[data-peer='{peer}'][data-condition={condition}]")
+
+    def press(self, name, within="main"):
+        self.page.locator(within).get_by_role("button", name=name).first.press("Enter")
+
+    def shows_markup_as_text(self):
+        expect(self.page.locator("main")).to_contain_text("<img src=x onerror=alert(1)>")
+        assert self.page.locator("img[src=x]").count() == 0 and "\x1b" not in self.page.inner_text("body")
+
+    def close(self):
+        self.page.context.close()
+        assert self.faults == []
+
+
+def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
+    home, homes = tmp_path / "trainer", [tmp_path / name for name in ("ann", "bob", "doomed", "cheat")]
+    ann, bob, doomed, cheat = (Folder(each).identity().id for each in homes)
+    trainer = nodes.train(write(tmp_path / "run", model_folder, 10_000), home, "--dashboard-port", 0)
+    site, invite = Site(trainer), trainer.invite(home)
+    workers = [
+        nodes.join(invite, homes[0], "--name", HOSTILE, "--dashboard", "--dashboard-port", 0),
+        *(nodes.join(invite, each) for each in homes[1:3]),
+    ]
+    trainer.until(lambda: len(metrics(home)) > 3, "steps")
+    with chromium() as browser:
+        owner = Tab(browser, site, site.address)
+        page = owner.open("overview")
+        drawn = page.evaluate(POINTS)
+        wait_for(lambda: page.evaluate(POINTS) >= drawn + 2, "the chart to advance")
+        assert site.token not in page.url
+
+        owner.open("peers")
+        trainer.until(lambda: site.peers().get(doomed, {}).get("accepted"), "the doomed worker's work")
+        expect(owner.row(doomed, "unreachable")).to_have_count(0)
+        workers.pop().signal(signal.SIGKILL)
+        expect(owner.row(doomed, "unreachable")).to_be_attached(timeout=NOTICE_MS)
+        cheater = nodes.misbehave("int8", invite, homes[3])
+        cheater.until(lambda: cheat in site.peers(), "the cheater to ask for work")
+        expect(owner.row(cheat, "dishonest")).to_be_attached(timeout=NOTICE_MS)
+        owner.shows_markup_as_text()
+        cheater.says("banned")
+        assert site.get(f"peers/{cheat}/refused")["transcripts"]
+
+        owner.open("overview")
+        owner.press("Pause")
+        expect(page.locator("[data-health=paused]")).to_be_attached()
+        paused_at = site.get("overview")["step"]
+        views = [
+            site,
+            Site(workers[0]),
+            *(Site(nodes.start("dashboard", at, "--port", 0)) for at in (invite, home)),
+        ]
+        all_count_alike(nodes, home, views, owner)
+        strangers_only_look(browser, views[2], site, ann)
+        assert views[1].get("overview")["viewer"] | {"why_not": None} == {
+            "node": ann,
+            "is_public": False,
+            "can_control": False,
+            "why_not": None,
+        }
+        assert site.get("overview")["step"] == paused_at
+
+        owner.open("overview")
+        page.get_by_label("Step", exact=True).fill("1")
+        owner.press("Roll back")
+        owner.press("Roll back", within="dialog[open]")
+        expect(page.locator("[data-tile=step]")).to_have_attribute("data-value", str(paused_at + 1))
+        older = hashes(home)[1]
+        assert hashes(home)[paused_at] != older == hashes(home)[paused_at + 1]
+        wait_for(
+            lambda: {site.peers()[each]["claims"]["policy_hash"] for each in (ann, bob)} == {older},
+            "every worker to hold the older weights",
+        )
+
+        owner.press("Resume")
+        trainer.until(lambda: len(metrics(home)) > paused_at + 3, "steps after the pause")
+        assert views[3].order("pause")[0] == 200  # Through the folder, which another process writes.
+        owner.close()
+    with Folder(home).current_run() as run:
+        after = [each.kind for each in run.ledger.commits() if each.step >= paused_at]
+    assert after[after.index(CommitKind.ROLLBACK) :][:3] == ["rollback", "order", "train"]
+    assert not any("\x1b" in each.output or "Traceback" in each.output for each in (trainer, *workers))
+    assert "\x1b" not in nodes.run("status", home)
+    assert site.token not in (home / "node.log").read_text()
+
+
+def all_count_alike(nodes, home, views, tab):
+    expected = counts(nodes.status(home)["peers"])
+    with Folder(home).current_run() as run:
+        credit = {each.peer: (each.accepted, each.rejected) for each in run.ledger.credit()}
+    assert credit.items() <= expected.items() and len(credit) == 4
+    for view in views:
+        wait_for(lambda view=view: counts(view.peers().values()) == expected, "the same counts")
+    page = tab.open("peers")
+    for peer, (accepted, rejected) in credit.items():
+        for column, count in [("accepted", accepted), ("rejected", sum(rejected.values()))]:
+            cell = page.locator(f"tr[data-peer='{peer}'] [data-column={column}]")
+            expect(cell).to_have_attribute("data-value", str(count))
+
+
+def strangers_only_look(browser, by_invite, owners, worker):
+    """The public views hold no secret, and a machine with only the invite has every page."""
+    held_out, address = owners.get("held-out/0"), owners.peers()[worker]["address"]
+    assert len(held_out["sittings"]) > 1 and "127.0.0.1" in address
+    task = held_out["prompt"].partition("task")[2].partition(".")[0]
+    for site in (by_invite, owners):
+        panels = ("overview", "series", "peers", "trainers", "groups", "groups/1/0")
+        seen = json.dumps([site.get(each, token=False) for each in panels]) + site.ask("/metrics")[1]
+        assert " task " in seen and not any(each in seen for each in (SECRET, "127.0.0.1", f"task{task}."))
+        assert site.ask("/api/v1/held-out/0", token=False)[0] == site.order("resume", token=False)[0] == 403
+    assert by_invite.order("resume")[0] == 409  # Its own token, but no key.
+
+    def with_markup(route):
+        """A random model writes no markup by itself."""
+        transcript = route.fetch().json()
+        sample = transcript["samples"][0]
+        sample["text"] = sample["tokens"][0]["text"] = f"<b id=bold>{HOSTILE}"
+        route.fulfill(json=transcript)
+
+    tab = Tab(browser, by_invite, by_invite.public)
+    tab.page.route("**/api/v1/groups/*/*", with_markup)
+    assert tab.open("overview").get_by_role("button", name="Resume").count() == 0
+    tab.open("trainers")
+    tab.open("rollouts").locator("[data-group] a, a[data-group]").first.press("Enter")
+    expect(tab.page.locator("main")).to_contain_text("<b id=bold>")
+    tab.shows_markup_as_text()
+    assert tab.page.locator("#bold").count() == 0
+    tab.close()
+
+
+def test_a_finished_runs_folder_has_every_page(nodes, tmp_path, model_folder):
+    home = tmp_path / "trainer"
+    nodes.train(write(tmp_path / "run", model_folder, 3), home, workers=1).ends()
+    site = Site(nodes.start("dashboard", home, "--port", 0))
+    assert counts(site.peers().values()) == counts(nodes.status(home)["peers"])
+    assert site.ask("/healthz")[0] == 200 and len(site.get("groups")["groups"]) == 12
+    with chromium() as browser:
+        tab = Tab(browser, site, site.address)
+        tab.page.set_viewport_size({"width": 360, "height": 740})
+        expect(tab.open("overview").locator("[data-health=finished]")).to_be_attached()
+        assert tab.page.evaluate(POINTS) == 3
+        for name in ("peers", "rollouts", "trainers", "overview"):
+            assert tab.open(name).evaluate("document.documentElement.scrollWidth") <= 360, name
+        tab.close()
