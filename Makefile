@@ -6,10 +6,10 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 LIBP2P_EXTRA := ["project"]["optional-dependencies"]["libp2p"]
 # What vLLM imports to run a text model on the CPU. The rest of what it requires is several GB, for CUDA.
-VLLM_PACKAGES := vllm aiohappyeyeballs aiohttp aiosignal apache-tvm-ffi cachetools cbor2 certifi charset-normalizer \
-	compressed-tensors einops fastapi frozenlist jiter llguidance loguru msgspec multidict openai orjson \
-	oss-harmony prometheus-client propcache py-cpuinfo pybase64 pyzmq requests sentencepiece \
-	setproctitle sniffio starlette tiktoken triton urllib3 xgrammar yarl
+VLLM_PACKAGES := vllm aiohappyeyeballs aiohttp aiosignal apache-tvm-ffi cachetools cbor2 \
+	compressed-tensors einops frozenlist jiter llguidance loguru msgspec multidict openai orjson \
+	oss-harmony propcache py-cpuinfo pybase64 pyzmq sentencepiece setproctitle tiktoken triton xgrammar \
+	yarl
 
 .PHONY: demo test test-slow lint install libp2p vllm prerequisites
 
