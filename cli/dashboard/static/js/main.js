@@ -4,7 +4,7 @@ import { beat, clock, Feed } from "./core/feed.js";
 import { route } from "./core/route.js";
 import { theme } from "./core/theme.js";
 import { overviewPage } from "./overview/page.js";
-import { drawCharts } from "./overview/plot.js";
+import { drawCharts, preloadCharts } from "./overview/plot.js";
 import { shell } from "./parts/shell.js";
 import { peersPage } from "./peers/page.js";
 import { rolloutsPage } from "./rollouts/page.js";
@@ -17,7 +17,7 @@ const PAGES = [
   { name: "trainers", title: "Trainers", view: trainersPage },
 ];
 
-const overview = new Feed(6);
+const overview = new Feed(8);
 let shown;
 
 function draw() {
@@ -30,8 +30,8 @@ function draw() {
   if (!overview.data) return;
   const hasData = clock.awaited === 0;
   if (!hasData) delete document.body.dataset.ready;
-  drawCharts().then(() => {
-    if (hasData && page === shown && clock.awaited === 0) document.body.dataset.ready = page.name;
+  drawCharts().then((hasCharts) => {
+    if (hasData && hasCharts && page === shown && !clock.awaited) document.body.dataset.ready = page.name;
   });
 }
 
@@ -53,3 +53,4 @@ document.addEventListener("visibilitychange", beat);
 setInterval(beat, 1000);
 takeTokenFromAddress();
 drawWith(draw);
+if (route().page === "overview") preloadCharts();

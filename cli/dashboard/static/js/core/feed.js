@@ -24,6 +24,7 @@ export class Feed {
   #retryAt = Infinity;
   #pending = null;
 
+  /** `patience` is how many seconds an answer may take. */
   constructor(patience = 30) {
     this.patience = patience;
   }

@@ -49,7 +49,7 @@ export const ago = orNone((seconds) => (seconds < 1 ? "just now" : `${duration(s
 export const plural = (many, noun) => `${count(many)} ${noun}${many === 1 ? "" : "s"}`;
 
 /** Ids begin alike, so the end tells them apart. */
-export const shortId = (id) => (id.length > 10 ? `…${id.slice(-8)}` : id);
+export const shortId = (id) => (id.length > 7 ? `…${id.slice(-6)}` : id);
 
 export const words = (key) => key.charAt(0).toUpperCase() + key.slice(1).replaceAll("_", " ");
 

@@ -2,7 +2,14 @@
 
 // The two joiners are left alone: emoji and several scripts need them.
 const HIDDEN = /(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}]/gu;
-const NAMES = new Map([[0, "NUL"], [7, "BEL"], [8, "BS"], [13, "CR"], [27, "ESC"], [127, "DEL"]]);
+const NAMES = new Map([
+  [0, "NUL"],
+  [7, "BEL"],
+  [8, "BS"],
+  [13, "CR"],
+  [27, "ESC"],
+  [127, "DEL"],
+]);
 
 function spell(character) {
   const code = character.codePointAt(0);

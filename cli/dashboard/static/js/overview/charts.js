@@ -3,6 +3,7 @@
 import { h, memo } from "../core/dom.js";
 import { count, number, percent, score, size, timing } from "../core/format.js";
 import { empty, foreign, outdated, waiting } from "../parts/basics.js";
+import { isDense } from "./figure.js";
 import { plot } from "./plot.js";
 
 const COLOURS = ["accent", "amber", "teal", "rose", "odd", "calm", "good", "quiet"];
@@ -32,7 +33,11 @@ const CHARTS = [
     format: percent,
     axis: { tickformat: ".0%", hoverformat: ".1%", rangemode: "tozero" },
   },
-  { key: "entropy", title: "Entropy", about: "How varied the sampling is. Near zero, it has stopped exploring." },
+  {
+    key: "entropy",
+    title: "Entropy",
+    about: "How varied the sampling is. Near zero, it has stopped exploring.",
+  },
   { key: "gradient_norm", title: "Gradient norm", about: "Before clipping. Spikes warn of instability." },
   {
     key: "tokens_per_second",
@@ -63,6 +68,7 @@ const history = memo((series) => {
   if (!figures.length) return empty("No charts yet", "They start with the first step.");
   const hints = [
     series.stride > 1 && h("span", `Each point is the mean of ${count(series.stride)} steps. `),
+    [...metrics.values()].some(isDense) && h("span", "Bold lines are moving means. "),
     rollbacks.length > 0 && h("span", "Dashed uprights are rollbacks. "),
     h("span.with-mouse", "Drag to zoom, and double-click to go back."),
   ];
@@ -86,7 +92,9 @@ function figure(chart, all, rollbacks) {
     h("li", h("i", { style: `background: var(--${line.colour})` }), foreign(line.name), h("b", newest(line)));
   const hasLegend = chart.lines || chart.prefix;
   const omitted = all.length - lines.length;
-  const label = lines.map((line) => `${line.name} from ${format(line.values[0])} to ${newest(line)}`).join("; ");
+  const label = lines
+    .map((line) => `${line.name} from ${format(line.values[0])} to ${newest(line)}`)
+    .join("; ");
   return h(
     isMain ? "figure.card.main" : "figure.card",
     { key },

@@ -18,7 +18,7 @@ export function figure(chart, width, height) {
 }
 
 const isHeldOut = (line) => line.metric === "eval_reward";
-const isDense = (line) => line.steps.length >= SMOOTH_FROM && !isHeldOut(line);
+export const isDense = (line) => line.steps.length >= SMOOTH_FROM && !isHeldOut(line);
 
 function trace(line) {
   const isDotted = line.steps.length <= (isHeldOut(line) ? 2 : 1) * DOTTED_UP_TO;
@@ -59,6 +59,7 @@ function layout({ key, lines, rollbacks, axis, isMain }, width, height) {
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     hovermode: "x unified",
     hoverlabel: {
+      namelength: -1,
       bgcolor: colour("surface"),
       bordercolor: colour("edge"),
       font: { ...font, size: 12, color: colour("ink") },
@@ -76,7 +77,11 @@ function layout({ key, lines, rollbacks, axis, isMain }, width, height) {
       spikethickness: -1,
     },
     yaxis: {
-      ...(axis ?? { tickformat: ".3~g", hoverformat: ".4~g", rangemode: fromZero(key) ? "tozero" : "normal" }),
+      ...(axis ?? {
+        exponentformat: "e",
+        hoverformat: ".4~g",
+        rangemode: fromZero(key) ? "tozero" : "normal",
+      }),
       nticks: isMain ? 7 : 5,
       ticklabelstandoff: 4,
       fixedrange: true,

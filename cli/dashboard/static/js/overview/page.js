@@ -25,7 +25,7 @@ export const overviewPage = (run) => [
 
 function health(run) {
   const look = HEALTH.of(run.health.state);
-  const done = Math.min(1, Math.max(0, run.step) / run.steps);
+  const done = Math.min(1, Math.max(0, run.step) / run.steps) || 0;
   return h(
     "section.health",
     { "data-health": run.health.state, "data-tone": look.tone },
@@ -47,7 +47,7 @@ function controls(run) {
 const rollbackQuestion = (run) => ({
   title: "Roll back to older weights?",
   body: [
-    h("p", "The trainers make a new version with the weights of the step that you name, and a fresh optimizer."),
+    h("p", "The trainers make a new version with an older step's weights and a fresh optimizer."),
     h("p", "Every worker moves to it. What was learned since is set aside, but the history stays."),
     field("Step", { name: "step", type: "number", min: 0, required: true, "aria-describedby": "step-range" }),
     h("p.note", { id: "step-range" }, `Any before the newest, ${count(run.step)}. The base model is 0.`),

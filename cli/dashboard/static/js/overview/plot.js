@@ -4,6 +4,8 @@ import { h } from "../core/dom.js";
 import { theme } from "../core/theme.js";
 import { figure } from "./figure.js";
 
+const PLOTLY = "vendor/plotly.min.js";
+
 const wanted = new Map();
 const drawn = new Map();
 let library = null;
@@ -16,7 +18,7 @@ export function plot(chart, label) {
   return h("div.plot", h("div", { "data-chart": chart.key, role: "img", "aria-label": label }));
 }
 
-/** Resolves once the charts in sight are up to date. */
+/** Resolves once the charts in sight are up to date, or to false if they cannot be drawn. */
 export function drawCharts() {
   drawing ??= drawInSight().finally(() => (drawing = null));
   return drawing;
@@ -36,14 +38,17 @@ function isDue(host) {
 
 async function drawInSight() {
   forgetRemoved();
-  if (!document.querySelector(".history") || !(await (library ??= load()))) return;
+  if (!document.querySelector(".history")) return true;
+  if (!(await (library ??= load()))) return false;
   const done = new Set();
-  for (let host; !isDragging && (host = hosts().find((each) => !done.has(each) && isDue(each))); ) {
+  const next = () => !isDragging && hosts().find((each) => !done.has(each) && isDue(each));
+  for (let host = next(); host; host = next()) {
     done.add(host);
     await draw(host);
     await pause();
   }
   drawAheadSoon();
+  return true;
 }
 
 let ahead;
@@ -71,10 +76,17 @@ function forgetRemoved() {
   }
 }
 
+/** Fetches Plotly without running it. */
+export function preloadCharts() {
+  document.head.append(
+    Object.assign(document.createElement("link"), { rel: "preload", as: "script", href: PLOTLY }),
+  );
+}
+
 /** Resolves to whether Plotly came. If it did not, the charts say so and the next drawing tries again. */
 async function load() {
   await pause();
-  const script = Object.assign(document.createElement("script"), { src: "vendor/plotly.min.js" });
+  const script = Object.assign(document.createElement("script"), { src: PLOTLY });
   const came = await new Promise((resolve) => {
     script.onload = () => resolve(true);
     script.onerror = () => resolve(false);
@@ -88,6 +100,8 @@ async function load() {
 
 addEventListener("scroll", drawCharts, { passive: true });
 addEventListener("resize", drawCharts);
-addEventListener("pointerdown", ({ target }) => (isDragging = Boolean(target.closest?.("[data-chart]"))));
+addEventListener("pointerdown", ({ button, target }) => {
+  isDragging = button === 0 && target.closest("[data-chart]") !== null;
+});
 addEventListener("pointerup", () => (isDragging = false));
 addEventListener("pointercancel", () => (isDragging = false));

@@ -3,7 +3,9 @@ import { change, count, duration, percent, score, size, total } from "../core/fo
 
 export function tiles(run) {
   const rejected = total(run.rejected);
-  const refusals = rejected ? `${percent(rejected / (rejected + run.accepted))} of all delivered` : "none so far";
+  const refusals = rejected
+    ? `${percent(rejected / (rejected + run.accepted))} of all delivered`
+    : "none so far";
   const workers = run.workers === null ? "no trainer reports" : "at work now";
   const step = (value) => count(Math.max(0, value));
   const all = [
@@ -14,9 +16,9 @@ export function tiles(run) {
     tile("left", "Time left", run.seconds_left, duration, timeLeftNote(run)),
     tile("workers", "Workers", run.workers, count, workers),
     tile("throughput", "Throughput", run.tokens_per_second, count, "tokens a second"),
-    tile("accepted", "Groups accepted", run.accepted, count, "each with a checked proof"),
+    tile("accepted", "Groups accepted", run.accepted, count, "with checked proofs"),
     tile("rejected", "Groups refused", rejected, count, refusals),
-    tile("saved", "Download saved", run.bytes_saved, size, `a worker needs ${size(run.patch_bytes)}`),
+    tile("saved", "Download saved", run.bytes_saved, size, "for each worker"),
   ];
   return h("section", h("h2.unseen", "Figures"), h("dl.tiles", all));
 }
@@ -39,7 +41,7 @@ function heldOutNote({ eval_reward: newest, base_eval_reward: base }) {
   if (newest === null) return "not measured";
   if (base === null) return "the newest score";
   const tone = newest === base ? "quiet" : newest > base ? "good" : "bad";
-  return [h("b.toned", { "data-tone": tone }, change(newest - base)), " on the base model"];
+  return [h("b.toned", { "data-tone": tone }, change(newest - base)), " since the start"];
 }
 
 function timeLeftNote(run) {

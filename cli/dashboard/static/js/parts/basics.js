@@ -50,12 +50,16 @@ export const empty = (title, more) => h("div.empty", h("strong", title), more &&
 
 /** What stands in for a feed's data until there are some. */
 export function waiting({ error }, what) {
+  if (error?.status === 403) return empty("Not in the public view", error.message);
+  if (error?.status === 503) return empty(`Waiting for ${what}`, error.message);
   if (error) return empty(`Could not load ${what}`, error.message);
   return h("div.empty.loading", { role: "status" }, `Loading ${what}…`);
 }
 
 export const outdated = ({ data, error }) =>
-  data && error?.status && h("p.notice", { "data-tone": "warn" }, `This may be out of date. ${error.message}`);
+  data &&
+  error?.status &&
+  h("p.notice", { "data-tone": "warn" }, `This may be out of date. ${error.message}`);
 
 export function meter(share, tone = "accent") {
   const style = `width: ${(100 * Math.min(1, Math.max(0, share || 0))).toFixed(1)}%`;
@@ -63,7 +67,10 @@ export function meter(share, tone = "accent") {
 }
 
 export const facts = (rows) =>
-  h("dl.facts", rows.map((row) => row && h("div", h("dt", row[0]), h("dd", row.slice(1)))));
+  h(
+    "dl.facts",
+    rows.map((row) => row && h("div", h("dt", row[0]), h("dd", row.slice(1)))),
+  );
 
 export const field = (label, props) =>
   h("label.field", h("span", label), h("input", { autocomplete: "off", spellcheck: "false", ...props }));

@@ -24,7 +24,8 @@ export function shape({ shape, tone }, props = {}, ...children) {
   return h(isLine ? "path.shape.line" : "path.shape", { d, "data-tone": tone, ...props }, children);
 }
 
-export const mark = (look) => h("svg.mark", { viewBox: "-1.2 -1.2 2.4 2.4", "aria-hidden": true }, shape(look));
+export const mark = (look) =>
+  h("svg.mark", { viewBox: "-1.2 -1.2 2.4 2.4", "aria-hidden": true }, shape(look));
 
 export const badge = (look) => h("span.badge", { "data-tone": look.tone }, mark(look), look.word);
 
@@ -50,7 +51,7 @@ export const CONDITIONS = looks([
   ["working", "dot", "good", "Delivers its work in time"],
   ["idle", "ring", "calm", "Connected, with no work to be had"],
   ["slow", "triangle", "warn", "Late, which is not dishonest"],
-  ["out_of_date", "diamond", "odd", "Has fallen behind the run"],
+  ["out_of_date", "diamond", "odd", "Behind the run, or still loading"],
   ["unreachable", "box", "quiet", "No trainer hears from it"],
   ["dishonest", "cross", "bad", "Its proofs fail"],
   ["banned", "barred", "bad", "Barred by the owner"],

@@ -66,7 +66,11 @@ function dialog(asked) {
       { onsubmit: submitted((values) => give(asked.order(values), asked)) },
       h("h2", { id: "question" }, asked.title),
       h("div.stack", asked.body),
-      h("p.outcome", { role: "status", "data-tone": asked.error && "bad" }, isPending ? WAITING : asked.error),
+      h(
+        "p.outcome",
+        { role: "status", "data-tone": asked.error && "bad" },
+        isPending ? WAITING : asked.error,
+      ),
       h(
         "div.actions",
         button("", { onclick: closeDialog }, isPending ? "Close" : "Cancel"),
@@ -77,7 +81,12 @@ function dialog(asked) {
 }
 
 const toastView = ({ text, tone }) =>
-  h("div.notice", { "data-tone": tone }, h("p", text), iconButton("close", "Dismiss", () => tell(null)));
+  h(
+    "div.notice",
+    { "data-tone": tone },
+    h("p", text),
+    iconButton("close", "Dismiss", () => tell(null)),
+  );
 
 export const orderViews = () => [
   h("div.toast", { role: "status" }, toast && !question && toastView(toast)),

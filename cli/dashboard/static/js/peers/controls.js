@@ -48,7 +48,11 @@ export function admitButton(id) {
     );
   const subject = id
     ? named(id)
-    : field("Peer id", { name: "peer", required: true, placeholder: "What “rollswarm id” prints on its machine" });
+    : field("Peer id", {
+        name: "peer",
+        required: true,
+        placeholder: "What “rollswarm id” prints on its machine",
+      });
   const question = {
     title: id ? "Admit this peer?" : "Admit a peer",
     body: [subject, h("fieldset.stack", h("legend.unseen", "Role"), ROLES.map(choice))],

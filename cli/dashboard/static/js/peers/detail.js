@@ -4,6 +4,7 @@ import { h } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { ago, count, percent, shortId, timing, total, words } from "../core/format.js";
 import { link } from "../core/route.js";
+import { clip } from "../core/text.js";
 import { claimed, empty, facts, foreign, peerLink, tag, waiting } from "../parts/basics.js";
 import { badge, CONDITIONS } from "../parts/marks.js";
 import { panel } from "../parts/panel.js";
@@ -15,10 +16,12 @@ const refused = new Feed();
 
 export function peerDetail(id, { peers, reasons }, run) {
   const peer = peers.find((each) => each.id === id);
-  if (!peer) return panel("peer", id, "Peer", empty("No such peer", "It has left, or it never joined this run."));
+  if (!peer)
+    return panel("peer", id, "Peer", empty("No such peer", "It has left, or it never joined this run."));
   const look = CONDITIONS.of(peer.condition);
   const title = [
     h("span.mono", shortId(id)),
+    peer.claims.name ? claimed(clip(peer.claims.name, 18)) : null,
     tag(peer.voter ? "trainer, voter" : peer.role),
     id === run.viewer.node && tag("you", "accent"),
   ];
@@ -28,16 +31,16 @@ export function peerDetail(id, { peers, reasons }, run) {
     title,
     h("div.notice.verdict", { "data-tone": look.tone }, badge(look), h("p", peer.why)),
     h("div.actions", h("a.button", { href: link("rollouts", { peer: id }) }, "Its rollouts"), mineButton(id)),
+    peerControls(peer, run.viewer),
     section("Work", work(peer)),
     section("Refusals", refusals(peer, new Map(Object.entries(reasons)))),
-    (peer.banned !== null || peer.condition === "dishonest") && section("Evidence", evidence(peer)),
+    peer.condition === "dishonest" && peer.banned !== null && section("Evidence for the ban", evidence(peer)),
     section("Self-reported", claims(peer.claims)),
     section("Identity", identity(peer)),
-    section(run.viewer.can_control ? "Orders" : null, peerControls(peer, run.viewer)),
   );
 }
 
-const section = (title, content) => content && h("section", title && h("h3", title), content);
+const section = (title, content) => h("section", h("h3", title), content);
 
 const work = (peer) =>
   facts([
@@ -51,19 +54,37 @@ const work = (peer) =>
 function refusals({ rejected }, reasons) {
   if (!total(rejected)) return h("p.note", "None of its groups was refused.");
   const entry = ([reason, many]) =>
-    h("li", { key: reason }, h("strong", words(reason)), h("b", count(many)), h("p.note", reasons.get(reason)));
-  return h("ul.refusals", Object.entries(rejected).sort(([, a], [, b]) => b - a).map(entry));
+    h(
+      "li",
+      { key: reason },
+      h("strong", words(reason)),
+      h("b", count(many)),
+      h("p.note", reasons.get(reason)),
+    );
+  return h(
+    "ul.refusals",
+    Object.entries(rejected)
+      .sort(([, a], [, b]) => b - a)
+      .map(entry),
+  );
 }
 
 function evidence(peer) {
-  const read = refused.read(`peers/${encodeURIComponent(peer.id)}/refused`, `${peer.banned} ${total(peer.rejected)}`);
-  const reason = peer.banned ? h("p", "The ban's reason: ", foreign(peer.banned)) : null;
-  if (read.isLoading || !read.data) return [reason, waiting(read, "the evidence")];
+  const read = refused.read(
+    `peers/${encodeURIComponent(peer.id)}/refused`,
+    `${peer.banned} ${total(peer.rejected)}`,
+  );
+  if (read.isLoading || !read.data) return waiting(read, "the evidence");
   const { transcripts, note } = read.data;
   const entry = (each, place) =>
-    h("details", { open: place === 0 }, h("summary", `Refused group ${place + 1}`), transcript(each));
+    h(
+      "details",
+      { open: place === 0 },
+      h("summary", `Step ${count(each.step)}, group ${each.index}`),
+      transcript(each),
+    );
   const missing = transcripts.length ? null : "No refused group is on record.";
-  return [reason, h("p.note", note ?? missing), h("div", transcripts.map(entry))];
+  return [h("p.note", note ?? missing), h("div", transcripts.map(entry))];
 }
 
 function claims({ name, version, policy_hash: hash, device, software }) {

@@ -5,7 +5,7 @@ import { plural, shortId } from "../core/format.js";
 import { go } from "../core/route.js";
 import { clip } from "../core/text.js";
 import { CONDITIONS, shape } from "../parts/marks.js";
-import { HEIGHT, seating, WIDTH } from "./seating.js";
+import { HEIGHT, RING, seating, WIDTH } from "./seating.js";
 
 const LINKS_UP_TO = 120;
 const HEXAGON = "M0-1 .866-.5V.5L0 1-.866.5V-.5Z";
@@ -46,6 +46,8 @@ export const swarmMap = memo((peers, selected, condition, own) => {
   return h(
     "svg.map",
     props,
+    isRing && h("ellipse.orbit", { rx: RING.x, ry: RING.y }),
+    h("ellipse.core", isRing ? { rx: 112, ry: 84 } : { rx: 88, ry: 52 }),
     h("path.links", { d: links(workers.length <= LINKS_UP_TO ? everyone : trainers, trainers) }),
     h("g", workers.map(worker)),
     h("path.links.chosen", { d: links(only(selected), trainers) }),
@@ -75,7 +77,7 @@ function tooltip(peer) {
 const halo = ({ x, y, room }) => h("circle.halo", { cx: round(x), cy: round(y), r: round(room + 4) });
 
 function label({ peer, x, y, room }) {
-  const props = { key: peer.id, x: round(x), y: round(y + room + 14) };
+  const props = { key: peer.id, x: round(x), y: round(y + room + 17) };
   return h(peer.claims.name ? "text.named" : "text", props, nameOf(peer, 14));
 }
 

@@ -27,8 +27,10 @@ export function peersPage(run) {
 function swarm(peers, run) {
   const trainers = peers.filter((peer) => peer.role === "trainer").length;
   const census = `${plural(trainers, "trainer")} and ${plural(peers.length - trainers, "worker")}`;
-  const map = swarmMap(peers, param("peer"), param("condition"), mine.get() ?? run.viewer.node);
-  const key = "Trainers are in the middle, with their workers round them. Larger marks have contributed more.";
+  const own = peers.some(({ id }) => id === mine.get()) ? mine.get() : run.viewer.node;
+  const map = swarmMap(peers, param("peer"), param("condition"), own);
+  const key =
+    "Trainers are in the middle, with their workers round them. Larger marks have contributed more.";
   return card(
     "The swarm",
     h("p.note", census),
@@ -56,7 +58,12 @@ function roster(peers, run) {
   );
   const tools = h(
     "div.tools",
-    field("Filter", { type: "search", placeholder: "Id, name or device", value: param("q"), oninput: filter("q") }),
+    field("Filter", {
+      type: "search",
+      placeholder: "Id, name or device",
+      value: param("q"),
+      oninput: filter("q"),
+    }),
     h(
       "label.field",
       h("span", "Condition"),

@@ -7,8 +7,8 @@ export const [WIDTH, HEIGHT] = [640, 380];
 const RING_UP_TO = 14;
 const TURN = 2 * Math.PI;
 const START = -Math.PI;
-const RING = { x: 240, y: 138 };
-const COMB = { x: 298, y: 170, hole: 0.36, gap: 9 };
+export const RING = { x: 240, y: 138 };
+const COMB = { x: 294, y: 166, hole: 0.36, gap: 8, rim: 17 };
 
 const byId = (one, other) => (one.id < other.id ? -1 : 1);
 const rank = (peer) => CONDITIONS.of(peer.condition).rank;
@@ -63,7 +63,10 @@ function honeycomb(flocks, strays) {
     const push = at((places[0].angle + places.at(-1).angle) / 2, { x: gap, y: gap });
     return fill(flock, places, ({ x, y }) => ({ x: x + push.x, y: y + push.y }));
   });
-  const outward = ({ x, y, angle }) => ({ x: x + COMB.gap * Math.cos(angle), y: y + COMB.gap * Math.sin(angle) });
+  const outward = ({ x, y, angle }) => ({
+    x: x + COMB.rim * Math.cos(angle),
+    y: y + COMB.rim * Math.sin(angle),
+  });
   return [...sectors, ...fill(strays, cells.slice(seen), outward)];
 }
 
@@ -90,8 +93,8 @@ function middle(trainers, flocks, seats, isRing) {
   const largest = flocks.reduce((most, each) => (each.length > most.length ? each : most), []);
   const centre = largest.length ? bearing(new Set(largest), seats) : START;
   const first = centre - (TURN * Math.max(0, flocks.indexOf(largest))) / many;
-  const orbit = many === 1 ? { x: 0, y: 0 } : isRing ? { x: 72, y: 52 } : { x: 52, y: 32 };
-  const room = Math.min(isRing || many === 1 ? 21 : 17, (2.6 * orbit.y || 21) / many + 2);
+  const orbit = many === 1 ? { x: 0, y: 0 } : isRing ? { x: 72, y: 52 } : { x: 46, y: 28 };
+  const room = many === 1 ? 24 : Math.min(isRing ? 21 : 17, 2 + (2.6 * orbit.y) / many);
   return trainers.map((peer, place) => ({ peer, room, ...at(first + (TURN * place) / many, orbit) }));
 }
 

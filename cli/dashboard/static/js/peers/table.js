@@ -13,7 +13,12 @@ const claim = (value) => (value === null ? NONE : claimed(value));
 
 /** `needs` is how wide the table must be for the column to show. */
 const COLUMNS = [
-  { key: "peer", title: "Peer", value: (peer) => peer.claims.name ?? peer.id, cell: (_, peer, at) => who(peer, at) },
+  {
+    key: "peer",
+    title: "Peer",
+    value: (peer) => peer.claims.name || shortId(peer.id),
+    cell: (_, peer, at) => who(peer, at),
+  },
   {
     key: "condition",
     title: "Condition",
@@ -79,8 +84,17 @@ export function peerTable(peers, viewer) {
       h(
         "table.peers",
         h("caption.unseen", "Peers, with the groups that each has delivered"),
-        h("thead", h("tr", COLUMNS.map((column) => heading(column, sort)))),
-        h("tbody", rows.map((peer) => row(peer, context))),
+        h(
+          "thead",
+          h(
+            "tr",
+            COLUMNS.map((column) => heading(column, sort)),
+          ),
+        ),
+        h(
+          "tbody",
+          rows.map((peer) => row(peer, context)),
+        ),
       ),
     ),
     h("footer", claimsNote(), pager),
@@ -112,7 +126,11 @@ function heading(column, sort) {
   const descendsNext = isSorted ? sort.sign > 0 : column.isNumber;
   const onclick = () => adjust({ sort: `${descendsNext ? "-" : ""}${column.key}`, page: null });
   const order = isSorted ? (sort.sign > 0 ? "ascending" : "descending") : "none";
-  return h("th", { scope: "col", "aria-sort": order, ...placing(column) }, button("", { onclick }, column.title));
+  return h(
+    "th",
+    { scope: "col", "aria-sort": order, ...placing(column) },
+    button("", { onclick }, column.title),
+  );
 }
 
 function row(peer, context) {

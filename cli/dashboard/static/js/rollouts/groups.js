@@ -4,7 +4,18 @@ import { h, redraw } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { count, plural, score } from "../core/format.js";
 import { go, link, linkWith, param, query } from "../core/route.js";
-import { button, card, empty, field, foreign, outdated, paged, peerLink, submitted, waiting } from "../parts/basics.js";
+import {
+  button,
+  card,
+  empty,
+  field,
+  foreign,
+  outdated,
+  paged,
+  peerLink,
+  submitted,
+  waiting,
+} from "../parts/basics.js";
 import { badge, looks } from "../parts/marks.js";
 import { opensOnClick, panel } from "../parts/panel.js";
 import { transcript } from "./transcript.js";
@@ -27,9 +38,8 @@ export function groups(run) {
   const filters = Object.fromEntries(FILTERS.map((name) => [name, param(name)]));
   const path = `groups${query(filters)}`;
   const selected = param("group").match(/^(\d+)-(\d+)$/);
-  const isInUse = selected || param("page") > 1 || document.querySelector(".groups:is(:hover, :focus-within)");
   const isSettled = filters.step !== "" && Number(filters.step) <= listed.step;
-  if (path !== listed.path || !(isInUse || isSettled)) listed = { path, step: run.step };
+  if (path !== listed.path || !(selected || isSettled || isBeingRead())) listed = { path, step: run.step };
   const read = list.read(path, listed.step);
   const content = card(
     "Groups",
@@ -38,6 +48,13 @@ export function groups(run) {
     read.data ? results(read, filters.step === "" && run.step - listed.step) : waiting(read, "the groups"),
   );
   return h("div.split.reading", content, selected && groupPanel(selected));
+}
+
+/** New steps wait while somebody reads the list, or its rows would slide away from under them. */
+function isBeingRead() {
+  const table = document.querySelector(".groups");
+  const hasSelection = !getSelection().isCollapsed && table?.contains(getSelection().anchorNode);
+  return param("page") > 1 || hasSelection || table?.matches(":hover, :focus-within");
 }
 
 function filterForm(filters) {
@@ -73,7 +90,14 @@ function results({ data: { groups, steps, note }, isLoading }, stepsBehind) {
     h(
       "div.table",
       { "aria-busy": isLoading },
-      h("table.groups", h("thead", headings()), h("tbody", rows.map((group) => row(group, range)))),
+      h(
+        "table.groups",
+        h("thead", headings()),
+        h(
+          "tbody",
+          rows.map((group) => row(group, range)),
+        ),
+      ),
     ),
     pager && h("footer", pager),
   ];
@@ -103,7 +127,7 @@ function row({ step, index, prompt, rewards, reward, use, worker }, range) {
     "tr.opens",
     { key, "data-group": `${step}/${index}`, onclick: opensOnClick({ group: key }) },
     h("td", h("a", target, `${count(step)} · ${index}`)),
-    h("td.prompt", { title: prompt }, h("div.ending", foreign(prompt))),
+    h("td.prompt", { title: prompt }, h("div.ending", foreign(prompt.replace(/\s+/g, " ")))),
     h("td", { "data-needs": "small" }, pips(rewards, range)),
     h("td.number", score(reward)),
     h("td", { "data-needs": "medium", title: USES.of(use).meaning }, badge(USES.of(use))),
@@ -113,7 +137,9 @@ function row({ step, index, prompt, rewards, reward, use, worker }, range) {
 
 function pips(rewards, [least, most]) {
   const pip = (reward) =>
-    reward === null ? h("i.unscored") : h("i", { style: `--fill: ${(reward - least) / (most - least || 1)}` });
+    reward === null
+      ? h("i.unscored")
+      : h("i", { style: `--fill: ${(reward - least) / (most - least || 1)}` });
   const label = rewards.map(score).join(", ");
   const props = { role: "img", "aria-label": label, title: label };
   return h("span.pips", props, rewards.slice(0, PIPS).map(pip), rewards.length > PIPS && "…");

@@ -38,7 +38,10 @@ function chooser(task) {
 
 function sittings({ data: { prompt, sittings, note }, isLoading }) {
   const ordered = sittings.toSorted((one, other) => one.step - other.step);
-  const { rows, pager } = paged(ordered.map((each, place) => sitting(each, ordered[place - 1])), VERSIONS_A_PAGE);
+  const { rows, pager } = paged(
+    ordered.map((each, place) => sitting(each, ordered[place - 1])),
+    VERSIONS_A_PAGE,
+  );
   return h(
     "div.stack",
     { "aria-busy": isLoading },

@@ -9,19 +9,19 @@ export const SHADINGS = [
   {
     key: "error",
     title: "Logit error",
-    about: "The stronger the shade, the further the worker's logit is from the verifier's.",
+    about: "Shade shows how far the worker's logit is from the verifier's.",
     depth: (token, tolerances) => Math.sqrt(Math.abs(token.logit_error ?? 0) / tolerances.logit_error),
   },
   {
     key: "draw",
     title: "Draw",
-    about: "The stronger the shade, the more narrowly the token won its draw.",
+    about: "Shade shows how narrowly a token won its draw.",
     depth: (token) => Math.exp(-(token.lead ?? Infinity)),
   },
   {
     key: "surprise",
     title: "Surprise",
-    about: "The stronger the shade, the less likely the policy found the token.",
+    about: "Shade shows how unlikely the policy found a token.",
     depth: (token) => 1 - Math.exp(token.logprob ?? 0),
   },
   { key: "text", title: "Text", about: "Each completion as plain text.", depth: null },
@@ -36,7 +36,13 @@ const spans = memo((sample, shading, tolerances) =>
 );
 
 export const tokens = (sample, reading, tolerances) =>
-  marked(sample, reading, reading.shading, tolerances, reading.cursor?.sample === sample && reading.cursor.place);
+  marked(
+    sample,
+    reading,
+    reading.shading,
+    tolerances,
+    reading.cursor?.sample === sample && reading.cursor.place,
+  );
 
 const marked = memo((sample, reading, shading, tolerances, current) => {
   const moveTo = (place) => {
@@ -70,13 +76,12 @@ const marked = memo((sample, reading, shading, tolerances, current) => {
 
 function destination({ key, altKey, ctrlKey, metaKey }, place, last) {
   if (altKey || ctrlKey || metaKey) return undefined;
-  return { ArrowLeft: Math.max(0, place - 1), ArrowRight: Math.min(last, place + 1), Home: 0, End: last }[key];
+  return { ArrowLeft: Math.max(0, place - 1), ArrowRight: Math.min(last, place + 1), Home: 0, End: last }[
+    key
+  ];
 }
 
-export function readout(cursor) {
-  const hint = h("p.note", "Point at a token, tap it, or use the arrow keys, to read its evidence.");
-  return h("div.readout", { role: "status" }, cursor ? evidence(cursor) : hint);
-}
+export const readout = (cursor) => h("div.readout", { role: "status" }, cursor && evidence(cursor));
 
 function evidence({ sample, place }) {
   const { text, logit, logit_error: error, lead, logprob, doubtful } = sample.tokens[place];

@@ -8,6 +8,7 @@ import { readout, SHADINGS, tokens } from "./tokens.js";
 
 const OPEN_UP_TO_TOKENS = 4000;
 const OPEN_UP_TO_SAMPLES = 32;
+const HINT = " For a token's evidence, point at it, tap it, or use the arrow keys.";
 const VERDICTS = looks([
   ["accepted", "tick", "good"],
   ["inconclusive", "triangle", "warn"],
@@ -42,8 +43,11 @@ export function transcript(group) {
     h(
       "section",
       h("header", h("h3", plural(group.samples.length, "rollout")), shadings(reading)),
-      h("p.note", reading.shading.about),
-      h("ol.samples", group.samples.map((sample, place) => rollout(sample, place, group, reading))),
+      h("p.note", reading.shading.about, reading.shading.depth && HINT),
+      h(
+        "ol.samples",
+        group.samples.map((sample, place) => rollout(sample, place, group, reading)),
+      ),
     ),
     reading.shading.depth && readout(reading.cursor),
   );
@@ -78,7 +82,9 @@ function rollout(sample, place, group, reading) {
     redraw();
   };
   const doubtful = sample.tokens.filter((token) => token.doubtful).length;
-  const scores = Object.entries(sample.scores).map(([name, value]) => h("span", foreign(name), ` ${score(value)}`));
+  const scores = Object.entries(sample.scores).map(([name, value]) =>
+    h("span", foreign(name), ` ${score(value)}`),
+  );
   const summary = h(
     "summary",
     h("span.unseen", `Rollout ${place + 1}: `),

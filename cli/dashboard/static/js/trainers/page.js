@@ -1,11 +1,22 @@
 import { h } from "../core/dom.js";
 import { clock, Feed } from "../core/feed.js";
 import { count, NONE, percent, plural, size, sum, timing, words } from "../core/format.js";
-import { card, claimed, claimsNote, empty, facts, meter, outdated, peerLink, tag, waiting } from "../parts/basics.js";
+import {
+  card,
+  claimed,
+  claimsNote,
+  empty,
+  facts,
+  meter,
+  outdated,
+  peerLink,
+  tag,
+  waiting,
+} from "../parts/basics.js";
 import { badge, mark } from "../parts/marks.js";
 
 const VERSIONS_SHOWN = 5;
-const COLOURS = ["accent", "teal", "amber", "rose", "odd", "calm", "good", "quiet"];
+const COLOURS = ["teal", "amber", "accent", "odd", "calm", "rose", "good"];
 const REACH = new Map([
   [true, { word: "Reachable", shape: "dot", tone: "good" }],
   [false, { word: "Unreachable", shape: "box", tone: "bad" }],
@@ -23,7 +34,12 @@ export function trainersPage() {
   const read = feed.read("trainers", clock.beat);
   if (!read.data) return waiting(read, "the trainers");
   const { data } = read;
-  return [outdated(read), quorum(data), roster(data), h("div.columns", time(data), spread(data), weights(data))];
+  return [
+    outdated(read),
+    quorum(data),
+    roster(data),
+    h("div.columns", time(data), spread(data), weights(data)),
+  ];
 }
 
 function quorum({ has_quorum: hasQuorum, quorum }) {
@@ -68,13 +84,19 @@ function time({ step_seconds: seconds }) {
   const chores = Object.entries(seconds).map(([name, spent], place) => ({
     name: words(name),
     spent,
-    paint: `background: var(--${COLOURS[place % COLOURS.length]})`,
+    paint: `background: var(--${name === "waiting" ? "edge" : COLOURS[place % COLOURS.length]})`,
   }));
   const all = sum(chores.map(({ spent }) => spent));
   if (!all) return card(title, null, empty("No step has been timed yet"));
   const slice = ({ name, spent, paint }) => h("i", { title: name, style: `${paint}; flex: ${spent / all}` });
   const entry = ({ name, spent, paint }) =>
-    h("li", h("i", { style: paint }), h("span", name), h("b", timing(spent)), h("span.note", percent(spent / all)));
+    h(
+      "li",
+      h("i", { style: paint }),
+      h("span", name),
+      h("b", timing(spent)),
+      h("span.note", percent(spent / all)),
+    );
   return card(
     title,
     null,
@@ -90,7 +112,8 @@ function spread({ spread, version }) {
   const all = workersOf(spread);
   if (!all) return card(title, null, empty("No worker reports a version"));
   const current = workersOf(spread.filter((each) => each.version === version));
-  const entry = (label, workers, tone) => h("li", h("span", label), meter(workers / all, tone), h("b", count(workers)));
+  const entry = (label, workers, tone) =>
+    h("li", h("span", label), meter(workers / all, tone), h("b", count(workers)));
   const known = (each) =>
     entry(`Version ${count(each.version)}`, each.workers, each.version === version ? "good" : "quiet");
   const older = workersOf(spread.slice(VERSIONS_SHOWN));
