@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..records import CommitKind
+from ..run.chain import ROLLED_BACK_TO
 from ..run.folder import Run
 from ..run.rollup import Rollup, Span, Sums, cover, merge
 from .panels import Line, Series
 
 RECENT_STEPS = 20
-_ROLLED_BACK_TO = "rolled_back_to"
 _MAX_SPLITS = 4096
 """Of spans, in the search for the true steps of rare figures."""
 
@@ -35,7 +35,7 @@ def series(run: Run, points: int = 600) -> Series:
     tail = {span: rollup.over(span) for span in cover(whole * stride, length)}
     coarse = [*spans.values(), merge(tail.values())]
     overall = merge(rollup.over(span) for span in cover(0, length))
-    overall.pop(_ROLLED_BACK_TO, None)
+    overall.pop(ROLLED_BACK_TO, None)
     rare = {name for name, (count, _, _) in overall.items() if count <= points}
     fine = list(_split(rollup, spans | tail, rare))
     lines = {name: _line(name, fine if name in rare else coarse) for name in overall}
@@ -44,9 +44,9 @@ def series(run: Run, points: int = 600) -> Series:
         steps = [steps // count for (count, _, steps), _ in rates]
         lines["tokens_per_second"] = Line(steps=steps, values=[rate for _, rate in rates])
     rollbacks = {
-        commit.step: int(commit.metrics[_ROLLED_BACK_TO])
+        commit.step: int(commit.metrics[ROLLED_BACK_TO])
         for commit in run.ledger.recent(points, CommitKind.ROLLBACK)
-        if _ROLLED_BACK_TO in commit.metrics
+        if ROLLED_BACK_TO in commit.metrics
     }
     return Series(stride=stride, lines=lines, rollbacks=rollbacks)
 

@@ -51,5 +51,7 @@ class Spelling:
                 pieces[place] = whole[cursor:]
             elif whole.startswith(new, cursor) or end - done >= _LONGEST_CHARACTER:
                 pieces[place] = whole[cursor : cursor + len(new)]
-                start, done, cursor = done, end, cursor + len(new)
+                # What spelt nothing may be the middle of a broken character, and would be misread alone.
+                start = done if new or end - start > 2 * _LONGEST_CHARACTER else start
+                done, cursor = end, cursor + len(new)
         return pieces

@@ -11,6 +11,7 @@ from ..policy.compute import Compute
 from ..policy.versions import Versions
 from ..recipe import Recipe
 from ..records import Commit, Order, OrderKind
+from ..report.metrics import stamped
 from ..run.chain import RunState
 from ..run.orders import ORDER, Obeyed
 from .lifecycle import explain, race
@@ -138,7 +139,8 @@ class Obeying:
 
         def build(state: RunState) -> Commit | None:
             is_due = state.step == start and not state.ended
-            return state.restored(rollback.order, patch, policy_hash) if is_due else None
+            commit = state.restored(rollback.order, patch, policy_hash) if is_due else None
+            return commit and commit.model_copy(update={"metrics": stamped(commit.metrics)})
 
         await race(team.agree(f"{doing}: committing", build), team.changed.until(lambda: not team.has_quorum))
         if run.state.step == start:

@@ -71,11 +71,11 @@ class Rollup:
             rows = self.execute(query, self.chain, size, start, stop)
             return [msgpack.unpackb(data, use_list=False) for (data,) in rows]
         query = (
-            "SELECT certificate FROM commits INDEXED BY commits_by_step "
+            "SELECT step, certificate FROM commits INDEXED BY commits_by_step "
             "WHERE chain = ? AND step >= ? AND step < ? AND kind IN (?, ?) ORDER BY step"
         )
         rows = self.execute(query, self.chain, start, stop, CommitKind.TRAIN.value, CommitKind.ROLLBACK.value)
-        steps = [_sums_of(data) for (data,) in rows]
+        steps = [_sums_of(*row) for row in rows]
         return steps if size == 1 else [merge(steps[at : at + size]) for at in range(0, len(steps), size)]
 
     def over(self, span: Span) -> Sums:
@@ -94,17 +94,17 @@ class Rollup:
         self.execute("DELETE FROM rollup WHERE chain = ? AND start + size - 1 > ?", self.chain, step)
 
 
-def _sums_of(certificate: bytes) -> Sums:
+def _sums_of(step: int, certificate: bytes) -> Sums:
     """The commit was checked on its way in, and its contributions may be many, so this passes over them."""
     body = msgpack.unpackb(certificate)["body"]
     reader, fields = msgpack.Unpacker(max_buffer_size=len(body)), {}
     reader.feed(body)
     for _ in range(reader.read_map_header()):
-        if (key := reader.unpack()) in ("step", "patch", "metrics"):
+        if (key := reader.unpack()) in ("patch", "metrics"):
             fields[key] = reader.unpack()
         else:
             reader.skip()
-    step, patch = int(fields["step"]), fields.get("patch")
+    patch = fields.get("patch")
     figures = fields.get("metrics", {}) | ({"patch_bytes": patch["size"]} if patch else {})
     values = ((name, float(value)) for name, value in figures.items() if isinstance(name, str))
     return _bounded({name: (1, value, step) for name, value in values if abs(value) < _LARGEST})

@@ -72,6 +72,8 @@ async def test_a_ban_comes_with_evidence_that_anyone_can_check(tmp_path, model_f
 
     dossier = Dossier.decode(court.machine.run.shards.read(ban.evidence))
     court.recheck(ban, dossier)
+    assert dossier.refusals == (reason,) * 3
+    assert {len(each.traces) for each in dossier.exhibits} == {0 if reason == "malformed" else 4}
     honest = [court.machine.group(slot).turns[0] for slot in plan(court.machine.run.state, 1)[:3]]
     for forged, cause in [
         (dossier.exhibits[:2], "does not prove"),

@@ -2,12 +2,15 @@
 
 import re
 import signal
+import time
 
 import pytest
 
 from kit.machine import Machine
 from kit.nodes import hashes, metrics, wait_for
 from kit.runs import REWARDS, write_run
+from rollswarm.node.records import Batch
+from rollswarm.node.run.folder import Folder
 
 STEPS = 6
 GATE = """
@@ -99,6 +102,11 @@ def test_the_training_pass_catches_a_proven_worker_if_the_rewards_may_read_unver
     assert hashes(home) == expected and len(set(expected)) == STEPS + 1
     assert_no_near_tie(home)
     assert (len(calls.read_text()) > 2 * needed) == is_safe, "whether the refused pass was scored"
+    with Folder(home).current_run() as run:
+        stored = Batch.decode(run.shards.read(run.ledger.commit_of(3).batch)).groups
+    assert [each.scores for each in stored] == [each.scores for each in machine.batch(3).groups]
+    assert all(len(each.turns[0].traces) == len(each.scores["tallied"]) == 4 for each in stored)
+    assert all(0 < time.time() - step["committed_at"] < 3600 for step in metrics(home))
     assert "Nothing that was checked was altered" in nodes.run("audit", home)
 
 
