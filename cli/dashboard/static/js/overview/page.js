@@ -2,9 +2,9 @@ import { h } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { count, percent, shortId } from "../core/format.js";
 import { link } from "../core/route.js";
-import { field, icon, meter } from "../parts/basics.js";
+import { button, icon, meter, submitted } from "../parts/basics.js";
 import { HEALTH, looks, mark } from "../parts/marks.js";
-import { askingButton, orderButton, whyNot } from "../parts/orders.js";
+import { ask, orderButton, whyNot } from "../parts/orders.js";
 import { charts } from "./charts.js";
 import { tiles } from "./tiles.js";
 
@@ -40,22 +40,32 @@ function controls(run) {
   const toggle = run.paused
     ? orderButton({ kind: "resume" }, icon("play"), "Resume")
     : orderButton({ kind: "pause" }, icon("pause"), "Pause");
-  const rollback = askingButton(rollbackQuestion(run), icon("back"), "Roll back");
-  return h("div.actions", !run.finished && toggle, run.step > 0 && rollback);
+  return h("div.actions", !run.finished && toggle, run.step > 0 && rollbackForm(run));
 }
 
-const rollbackQuestion = (run) => ({
-  title: "Roll back to older weights?",
-  body: [
-    h("p", "The trainers make a new version with an older step's weights and a fresh optimizer."),
-    h("p", "Every worker moves to it. What was learned since is set aside, but the history stays."),
-    field("Step", { name: "step", type: "number", min: 0, required: true, "aria-describedby": "step-range" }),
-    h("p.note", { id: "step-range" }, `Any before the newest, ${count(run.step)}. The base model is 0.`),
-  ],
-  verb: "Roll back",
-  isGrave: true,
-  order: ({ step }) => ({ kind: "rollback", step: Number(step) }),
-});
+function rollbackForm(run) {
+  const range = { min: 0, max: run.step - 1, required: true };
+  return h(
+    "form.rollback",
+    { onsubmit: submitted(({ step }) => ask(rollbackQuestion(Number(step)))) },
+    h("input", { name: "step", type: "number", "aria-label": "Step", placeholder: "Step", ...range }),
+    button("", { type: "submit", "aria-haspopup": "dialog" }, icon("back"), "Roll back"),
+  );
+}
+
+function rollbackQuestion(step) {
+  const target = step ? `step ${count(step)}` : "the base model";
+  return {
+    title: `Roll back to ${target}?`,
+    body: [
+      h("p", `The trainers make a new version with the weights of ${target} and a fresh optimizer.`),
+      h("p", "Every worker moves to it. What was learned since is set aside, but the history stays."),
+    ],
+    verb: "Roll back",
+    isGrave: true,
+    order: () => ({ kind: "rollback", step }),
+  };
+}
 
 function alerts(all) {
   const rank = (each) => SEVERITIES.of(each.severity).rank;

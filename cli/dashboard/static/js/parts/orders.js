@@ -41,14 +41,14 @@ async function give(order, asked = null) {
 export const orderButton = (order, ...content) =>
   button("", { isDisabled: isPending, onclick: () => give(order) }, content);
 
-/** A button that asks first. `order` makes the order from the values of the fields in `body`. */
-export function askingButton({ title, body, verb, order, isGrave = false }, ...content) {
-  const ask = () => {
-    question = { title, body, verb, order, isGrave, error: null };
-    redraw();
-  };
-  return button("", { isDisabled: isPending, onclick: ask, "aria-haspopup": "dialog" }, content);
+/** Asks before an order. `order` makes it from the values of any fields in `body`. */
+export function ask({ title, body, verb, order, isGrave = false }) {
+  question = { title, body, verb, order, isGrave, error: null };
+  redraw();
 }
+
+export const askingButton = (asked, ...content) =>
+  button("", { isDisabled: isPending, onclick: () => ask(asked), "aria-haspopup": "dialog" }, content);
 
 const closeDialog = () => document.querySelector("dialog")?.close();
 

@@ -8,6 +8,7 @@ import { CONDITIONS, shape } from "../parts/marks.js";
 import { HEIGHT, RING, seating, WIDTH } from "./seating.js";
 
 const LINKS_UP_TO = 120;
+const CORES = { lone: { rx: 44, ry: 44 }, ring: { rx: 112, ry: 84 }, comb: { rx: 88, ry: 52 } };
 const HEXAGON = "M0-1 .866-.5V.5L0 1-.866.5V-.5Z";
 
 const round = (value) => value.toFixed(1);
@@ -47,7 +48,7 @@ export const swarmMap = memo((peers, selected, condition, own) => {
     "svg.map",
     props,
     isRing && h("ellipse.orbit", { rx: RING.x, ry: RING.y }),
-    h("ellipse.core", isRing ? { rx: 112, ry: 84 } : { rx: 88, ry: 52 }),
+    h("ellipse.core", trainers.length === 1 ? CORES.lone : isRing ? CORES.ring : CORES.comb),
     h("path.links", { d: links(workers.length <= LINKS_UP_TO ? everyone : trainers, trainers) }),
     h("g", workers.map(worker)),
     h("path.links.chosen", { d: links(only(selected), trainers) }),
