@@ -57,7 +57,7 @@ def health(scene: Scene, alerts: Sequence[Alert]) -> Health:
         return Health(state="starting", sentence=f"Starting: {stage}.")
     if not workers:
         return Health(state="troubled", sentence=f"At {place}, but no worker is at work.")
-    pace = seconds_a_step(scene)
+    pace = seconds_a_step(scene) if status.step > 1 else None
     every = "" if pace is None else f", a step every {f'{pace:.1f} s' if pace < 10 else duration(pace)}"
     return Health(state="training", sentence=f"Training: {place}, with {crew}{every}.")
 

@@ -62,7 +62,7 @@ def quorum_words(scene: Scene) -> str:
         return (
             f"There is a quorum: {count}{missing}." if voters[1:] else "The only voting trainer is a quorum."
         )
-    return f"There is no quorum: {count}{missing or ', but they do not hear each other'}."
+    return f"There is no quorum, as {count}{missing or ', but they do not hear each other'}."
 
 
 def _spread(scene: Scene, sightings: Sightings) -> list[Spread]:

@@ -50,6 +50,8 @@ _PHRASES = {
     "gathering": "gathering and verifying groups",
     "scoring": "scoring",
     "learning": "learning",
+    "summing gradients": "summing gradients",
+    "to propose": "waiting for the other trainers",
     "making the patch": "making the patch",
     "evaluating": EVALUATING,
     "committing": "committing",

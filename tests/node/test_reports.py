@@ -1,0 +1,149 @@
+"""Trainers' reports, over real connections, from a reporter whose trainer is made up."""
+
+import asyncio
+from dataclasses import replace
+from types import SimpleNamespace as Mock
+
+import msgpack
+import pytest
+import torch
+
+from kit.nodes import eventually
+from kit.runs import TRAINER, manifest, state
+from rollswarm.node.recipe import Access
+from rollswarm.node.report.activity import Activity
+from rollswarm.node.report.sightings import MAX_SIGHTINGS, REPORT, Report, Sighting
+from rollswarm.node.roles import reporter, survey
+from rollswarm.node.roles.options import Options
+from rollswarm.node.rollouts.pace import Pace
+from rollswarm.node.rollouts.protocol import LEASE, LeaseRequest
+from rollswarm.node.rollouts.register import MAX_CALLERS, Register
+from rollswarm.node.rollouts.rounds import Pulse
+from rollswarm.node.rollouts.schedule import MAX_HELD
+from rollswarm.node.rollouts.standing import Roster, Standing
+from rollswarm.node.run.manifest import Manifest
+from rollswarm.node.run.profile import Profile
+from rollswarm.node.run.sync import ManifestRequest
+from rollswarm.swarm.errors import BadMessage, Refused
+from rollswarm.swarm.identity import Identity
+from rollswarm.swarm.transport import open_transport
+from rollswarm.verify import Suspicion
+
+RUN, WIDE = bytes(32), "\U0001f600" * 64
+ASK = ManifestRequest(run=RUN)
+LARGEST = Profile(name=WIDE, version=1 << 61, policy_hash=bytes(32), device=WIDE, software=WIDE)
+
+
+def member_on(network, path, **changes):
+    run = Mock(id=RUN, path=path, state=replace(state(), **changes), manifest=manifest().open(Manifest))
+    run.require_access = lambda peer: run.state.require_access(peer)
+    discovery = Mock(known=[], addresses=[], hurry=lambda: None)
+    link = Mock(network=network, options=Options(name="first"), discovery=discovery)
+    return Mock(run=run, link=link, activity=Activity(), on_commits=[], own_report=None, own_profile=None)
+
+
+class Trainer:
+    def __init__(self, network, path):
+        self.now, self.roster, self.member = 0.0, Roster(), member_on(network, path)
+        self.register = Register(self.roster.is_veteran)
+        intake = Mock(
+            desk=Mock(register=self.register),
+            board=Mock(roster=self.roster),
+            subject=Mock(policy=Mock(device=torch.device("cpu"))),
+            convicted={},
+        )
+        team = Mock(own=Pulse(), has_quorum=True)
+        self.reporter = reporter.Reporter(self.member, team, intake, lambda: self.now)
+
+    async def sees(self, worker, after=1.0):
+        self.now += after
+        return next(each for each in (await self.reporter.report()).workers if each.id == worker)
+
+
+@pytest.fixture
+async def trainer(peer, tmp_path):
+    made = Trainer(await peer(identity=TRAINER), tmp_path)
+    await made.reporter.serve()
+    return made
+
+
+def test_the_largest_messages_fit_their_calls_and_larger_ones_are_refused():
+    request = LeaseRequest(run=RUN, rows=256, holding=(bytes(32),) * MAX_HELD, profile=LARGEST)
+    assert len(request.encode()) <= LEASE.max_request
+    times = dict.fromkeys(["seconds_a_group", "since_heard", "since_answer"], 0.1)
+    worker = Sighting(id=TRAINER.id, profile=LARGEST, failing=WIDE, behind=1 << 61, owes=1 << 61, **times)
+    full = Report(profile=LARGEST, doing=WIDE, hears=(TRAINER.id,) * 64, workers=(worker,) * MAX_SIGHTINGS)
+    assert len(full.encode()) <= REPORT.max_reply and Report.decode(full.encode()) == full
+    for kind, fields in [
+        (Report, {"workers": [{"id": TRAINER.id}] * (MAX_SIGHTINGS + 1)}),
+        (Report, {"workers": [{"id": "<b>".ljust(52, "x")}]}),
+        (LeaseRequest, {"run": RUN, "rows": 1, "profile": {"name": "x" * 65}}),
+    ]:
+        with pytest.raises(BadMessage):
+            kind.decode(msgpack.packb(fields))
+    assert Profile.decode(Profile.own("\udcff" + "x" * 99, "cpu").encode()).name == "?" + "x" * 63
+
+
+def test_a_crowd_of_new_keys_does_not_push_a_veteran_out_of_the_register():
+    register = Register("veteran".__eq__)
+    for worker in ["veteran", *map(str, range(MAX_CALLERS + 5))]:
+        register.asked(worker, Profile(), 0, 0.0)
+    assert len(register.callers) == MAX_CALLERS + 1 and "veteran" in register.callers
+
+
+async def test_a_report_follows_a_worker_until_its_connection_is_lost(trainer):
+    async with open_transport(Identity()) as worker:
+        await worker.dial(trainer.member.link.network.addresses[0])
+        trainer.roster.keep(worker.id, standing := Standing(pace=Pace(since=0)))
+        trainer.register.asked(worker.id, Profile(version=1), 0, 0)
+        trainer.register.lent(worker.id, 2, step=9)
+        assert (await trainer.sees(worker.id)).behind == 8
+        trainer.register.asked(worker.id, Profile(version=8), 2, trainer.now)
+        assert (await trainer.sees(worker.id, after=0.9)).behind == 8  # The same report.
+
+        trainer.now += 3600  # One long generation, in which it only follows the ledger.
+        trainer.member.on_follower(worker.id)
+        seen = await trainer.sees(worker.id)
+        assert (seen.behind, seen.is_in_touch, seen.is_overdue, seen.failing) == (0, True, True, None)
+        standing.suspicion = Suspicion(rejections=1)
+        assert (await trainer.sees(worker.id)).failing
+    async with asyncio.timeout(10):
+        while (await trainer.sees(worker.id)).is_connected:
+            pass
+
+
+async def test_reports_are_bounded_and_keep_secrets(trainer, peer):
+    visitor, member = await peer(trainer.member.link.network), trainer.member
+    member.activity.doing("waiting for a peer that holds patches (/ip4/192.0.2.1: /home/ada: no quorum)")
+    for worker in [*(f"{n:052}" for n in range(MAX_SIGHTINGS + 9)), visitor.id]:
+        trainer.register.asked(worker, LARGEST, 0, 0)
+    report = await visitor.call(TRAINER.id, REPORT, ASK)
+    assert (report.doing, report.profile.name) == ("catching up", "first")
+    assert len(report.workers) == MAX_SIGHTINGS and report.workers[0].id == visitor.id
+    calls = (visitor.call(TRAINER.id, REPORT, ASK) for _ in range(reporter.BURST + 1))
+    refusals = [
+        str(each) for each in await asyncio.gather(*calls, return_exceptions=True) if type(each) is Refused
+    ]
+    assert {"too many peers ask it for reports", "this peer asks for reports too often"} == {*refusals}
+    trainer.now += 60
+    private = member.run.state.recipe.model_copy(update={"access": Access(private=True)})
+    member.run.state = replace(member.run.state, recipe=private)
+    with pytest.raises(Refused, match="private"):
+        await visitor.call(TRAINER.id, REPORT, ASK)
+
+
+async def test_a_survey_hears_itself_and_others_beside_a_trainer_that_hangs(
+    trainer, peer, background, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(survey, "POLL_SECONDS", 0.05)
+    hung = await peer()
+    await hung.serve(REPORT, lambda caller, request: asyncio.Future())
+    own = await peer(hung, trainer.member.link.network)
+    member = member_on(own, tmp_path, trainers=(hung.id, TRAINER.id, own.id))
+    member.own_report = lambda: asyncio.sleep(0, Report(doing="ours"))
+    watching = survey.Survey(member, lambda: trainer.now)
+    background(watching.run())
+    await eventually(lambda: watching.sightings().reports.keys() == {TRAINER.id, own.id}, patience=8)
+    assert watching.sightings().is_reachable(hung.id) is None
+    trainer.now += survey.STALE_SECONDS
+    await eventually(lambda: watching.sightings().silent == {hung.id}, patience=8)
