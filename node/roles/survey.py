@@ -4,11 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ...swarm.errors import Refused, SwarmError
 from ..report.sightings import REPORT, Report, Sightings
 from ..run.sync import ManifestRequest
-from .member import Member
+
+if TYPE_CHECKING:
+    from .member import Member
 
 POLL_SECONDS = 1.0
 STALE_SECONDS = 6.0
@@ -18,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Survey:
-    def __init__(self, member: Member, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, member: "Member", clock: Callable[[], float] = time.monotonic) -> None:
         self._member = member
         self._me = member.link.network.id
         self._clock = clock
