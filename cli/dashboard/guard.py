@@ -71,7 +71,7 @@ class Guard:
         if refusal := self._refusal(scope, headers, private=private):
             await JSONResponse({"detail": refusal[1]}, refusal[0])(scope, receive, send_guarded)
         else:
-            await self._app(scope | {"state": {"private": private}}, receive, send_guarded)
+            await self._app({**scope, "state": {"private": private}}, receive, send_guarded)
 
     def _refusal(self, scope: Scope, headers: Headers, *, private: bool) -> tuple[int, str] | None:
         host, origin = headers.get("host", ""), headers.get("origin")

@@ -117,8 +117,8 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
         assert site.get("overview")["step"] == paused_at
 
         owner.open("overview")
-        page.get_by_label("Step", exact=True).fill("1")
         owner.press("Roll back")
+        page.get_by_label("Step", exact=True).fill("1")
         owner.press("Roll back", within="dialog[open]")
         expect(page.locator("[data-tile=step]")).to_have_attribute("data-value", str(paused_at + 1))
         older = hashes(home)[1]
