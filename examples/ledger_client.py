@@ -125,6 +125,7 @@ class State(NamedTuple):
     step: int = -1
     orders: int = 0
     ended: bool = False
+    paused: bool = False
 
 
 def is_quorum(signers, voters):
@@ -186,10 +187,13 @@ class Ledger:
         is_patched = makes_version and commit["step"] > 0
         require((commit["patch"] is not None) == is_patched, "has a patch too many or too few")
         require(is_patched or commit["policy_hash"] == before.policy_hash, "changes the policy unpatched")
-        changes_the_run = bool(commit["orders"] or commit["bans"] or voters != before.voters)
+        require(not (kind == "train" and before.paused), "trains while the run is paused")
+        other_orders = commit["orders"][kind == "rollback" :]
+        changes_the_run = bool(other_orders or commit["bans"] or voters != before.voters)
         require(changes_the_run == (kind == "order"), "is not of the kind that its contents call for")
 
-        trainers, ended, recoveries = before.trainers, before.ended if kind == "order" else kind == "end", []
+        trainers, paused, recoveries, rollbacks = before.trainers, before.paused, [], []
+        ended = kind == "end" or (before.ended and kind != "train")
         for sequence, signed in enumerate(commit["orders"], before.orders + 1):
             order = self._open_order(signed)
             require((order["epoch"], order["sequence"]) == (commit["epoch"], sequence), "has a stale order")
@@ -202,7 +206,17 @@ class Ledger:
                     trainers -= {peer}
                 case {"kind": "recover", "parent": parent, "peer": peer}:
                     recoveries.append((parent, [peer]))
+                case {"kind": "pause" | "resume" as word}:
+                    paused = word == "pause"
+                case {"kind": "rollback", "step": step}:
+                    rollbacks.append(step)
 
+        require(len(rollbacks) == (kind == "rollback"), "must hold a rollback exactly if it is of that kind")
+        named = commit["metrics"].get("rolled_back_to")
+        require(rollbacks == ([] if named is None else [named]), "names another step than its rollback does")
+        for step in rollbacks:
+            hashes = {each.policy_hash for each in self.states if 0 <= each.step == step < before.step}
+            require(hashes == {commit["policy_hash"]}, "lacks the policy hash of the step it rolls back to")
         opening = [(before.head, voters)] if commit["epoch"] > before.epoch else []
         require(recoveries == opening, "must hold the owner's recovery exactly if it opens an epoch")
         require(voters and trainers.issuperset(voters), "has a voter that the owner has not admitted")
@@ -211,7 +225,7 @@ class Ledger:
         require(recoveries or (len(changed) <= 1 and voters == in_turn), "changes the voters out of turn")
         stated = {name: commit[name] for name in ("policy_hash", "voters", "epoch", "height", "step")}
         orders = before.orders + len(commit["orders"])
-        return State(head=head, trainers=trainers, orders=orders, ended=ended, **stated)
+        return State(head=head, trainers=trainers, orders=orders, ended=ended, paused=paused, **stated)
 
 
 # The network

@@ -11,7 +11,7 @@ from ...swarm.book import MAX_ADDRESSES
 from ...swarm.errors import Refused, SwarmError
 from ...swarm.identity import Identity
 from ...swarm.wire import Signed
-from ..errors import FolderInUse, NodeError
+from ..errors import FolderInUse, NodeError, Transient
 from ..records import Commit, Order, OrderKind, Role
 from ..report.activity import Activity
 from ..report.metrics import rewrite_metrics
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 TRAINER_SECONDS = 10.0
 """For how long an order waits for a trainer to be found."""
 _ATTEMPTS = 5
+_TAKES_TRAINERS = (
+    "An order takes a quorum of running trainers, or the folder of a stopped one that is a quorum by itself."
+)
 
 Sign = Callable[[Run], Signed]
 """Signs the order to follow the run's last commit, or raises NodeError."""
@@ -71,7 +74,12 @@ def carry_out(target: Folder | Invite, owner: Identity, sign: Sign, activity: Ac
         activity.doing("waiting for a trainer to carry out the order")
         return await _submit(member, owner, sign)
 
-    return run_until_signalled(observe(target, owner, activity, submit))
+    try:
+        return run_until_signalled(observe(target, owner, activity, submit))
+    except NodeError:
+        if activity.status is not None:  # It had got as far as the ledger.
+            raise
+        raise Transient(f"Gave up {activity.now.text}. {_TAKES_TRAINERS}") from None
 
 
 async def send_order(
@@ -150,11 +158,10 @@ async def _submit(member: "Member", owner: Identity, sign: Sign) -> Commit:
         await member.link.discovery.changed.until(member.trainers, TRAINER_SECONDS)
     if not (trainers := [me] * (member.obey is not None) + member.trainers()):
         sign(run)
-        raise NodeError(
-            "The run has ended, and its trainers have left. Give the order on its trainer's folder."
-            if run.state.ended
-            else "No trainer can be reached, and only a trainer commits an order. Start one, and try again."
+        cause = (
+            "The run has ended, and its trainers have left" if run.state.ended else "No trainer is in reach"
         )
+        raise Transient(f"{cause}. {_TAKES_TRAINERS}")
     refusals: dict[tuple[str, int], SwarmError] = {}
     failure = None
     for trainer in itertools.islice(itertools.cycle(trainers), _ATTEMPTS):

@@ -7,7 +7,7 @@ from rollswarm.node.learn.update import Updater
 from rollswarm.node.policy.engine import TransformersEngine
 from rollswarm.node.policy.packing import Packer
 from rollswarm.node.policy.versions import Versions
-from rollswarm.node.records import Answer, Batch, Exhibit, Lease, SourceState
+from rollswarm.node.records import Answer, Batch, Exhibit, Lease, OrderKind, SourceState
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.report.metrics import measure
 from rollswarm.node.roles import owner
@@ -15,6 +15,7 @@ from rollswarm.node.roles.founding import Subject, import_subject
 from rollswarm.node.rollouts.checking import check, tolerance_of
 from rollswarm.node.rollouts.plan import job_for, plan, refill, tasks_per_step
 from rollswarm.node.rollouts.tally import Tally
+from rollswarm.node.run.chain import Certificate
 from rollswarm.node.run.folder import Folder
 from rollswarm.node.run.settings import read_settings
 from rollswarm.node.tasks.course import Course
@@ -78,6 +79,18 @@ class Machine:
 
     def batch(self, step):
         return Batch.decode(self.run.shards.read(self.run.ledger.commit_of(step).batch))
+
+    def roll_back(self, step):
+        run = self.run
+        order = owner.order_for(
+            run, Identity.load(self.folder.owner_key), OrderKind.ROLLBACK, None, None, step
+        )
+        patch, policy_hash = (
+            self.versions.patch_back(run.state.step, step),
+            run.ledger.commit_of(step).policy_hash,
+        )
+        run.ledger.append(Certificate.of(run.state.restored(order, patch, policy_hash), TRAINER))
+        self.updater.settle(run.state.step, {})
 
     def train(self, until, doctor=lambda groups: groups, **forged):
         """Returns the policy hash of every step so far. `doctor` and `forged` make a dishonest trainer."""

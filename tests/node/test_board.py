@@ -54,6 +54,17 @@ def test_workers_get_different_slots_and_a_step_comes_back_in_slot_order():
     assert [group.slot.index for group in board.take(1)] == [0, 1, 2, 3]
 
 
+def test_a_pause_lends_nothing_keeps_its_answers_and_costs_no_quota():
+    board, much_later = board_of(3), 100 * FIRST_PATIENCE
+    leases = board.lend(ANN.id, 64, 0)
+    board.is_paused = True
+    assert [answer(board, ANN, lease) for lease in leases] == [None, None]
+    assert board.lend(ANN.id, 64, much_later) == board.lend(BOB.id, 64, much_later) == []
+    board.is_paused = False
+    conclude_all(board, now=much_later)
+    assert (board.filled(1), board.roster[ANN.id].quota, board.tally.settle()) == (2, 4, ())
+
+
 def test_an_offer_holds_one_version_and_about_the_rows_asked_for():
     assert places(board_of(4).lend(ANN.id, 1, 0)) == [(1, 0)]
     board = board_of(3, steps=(1, 2), max_lag=0)

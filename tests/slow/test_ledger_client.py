@@ -193,6 +193,24 @@ async def test_the_client_follows_recoveries_waits_out_a_tentative_end_and_takes
     assert [kind for kind, *_ in printed(output)[3:]] == ["train", "order", "train", "order", "end"]
 
 
+@pytest.mark.parametrize(
+    ("policy_hash", "cause"),
+    [
+        (bytes(32), "commit 4 trains while the run is paused"),
+        (RUN, "commit 3 lacks the policy hash of the step it rolls back to"),
+    ],
+    ids=["pause", "rollback"],
+)
+async def test_the_client_holds_a_pause_and_a_rollback_to_their_rules(follow, policy_hash, cause):
+    history = History()
+    history.add(history.step(policy_hash=b"1" * 32), TRAINER)
+    history.add(history.state.ordered(history.order("pause")), TRAINER)
+    history.add(history.state.restored(history.order("rollback", step=0), NOTHING, policy_hash), TRAINER)
+    history.certificates.append(Certificate.of(history.step(), TRAINER))
+    output, _ = await follow(history.page(), status=1)
+    assert output.endswith(f"error: {cause}\n")
+
+
 async def test_a_page_of_megabytes_is_read_and_one_over_the_limit_is_not(follow):
     history = History()
     history.add(history.step(batch=Blob(size=1 << 37, shards=(RUN,) * (1 << 17))), TRAINER)
