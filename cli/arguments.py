@@ -18,7 +18,18 @@ class Role(StrEnum):
 class JoiningRole(StrEnum):
     WORKER = "worker"
     TRAINER = "trainer"
+    LEARNER = "learner"
     RELAY = "relay"
+
+
+class Mode(StrEnum):
+    JOINT = "joint"
+    SHARE = "share"
+
+
+class Accept(StrEnum):
+    VERIFIED = "verified"
+    SIGNED = "signed"
 
 
 class EngineName(StrEnum):

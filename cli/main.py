@@ -38,9 +38,11 @@ def main() -> None:
             "Run `wsl --install` in PowerShell, and install rollswarm inside that Linux."
         )
     from ..node.report.words import printable
+    from ..node.roles.heap import expect_imports
     from ..node.roles.lifecycle import EXPECTED, STOPPED, Stopped, explain, leave, log_to
 
     log_to(None)
+    expect_imports()
     try:
         app(prog_name="rollswarm")
     except SystemExit as done:

@@ -13,6 +13,7 @@ from ..node.roles.heap import keep_freed_memory
 from ..node.run.text import locate
 from .arguments import (
     HOME,
+    Accept,
     Announce,
     DashboardPort,
     Device,
@@ -28,6 +29,7 @@ from .arguments import (
     MaxGpuMemory,
     MaxMemory,
     MaxUpload,
+    Mode,
     Name,
     Peer,
     ReadersKey,
@@ -45,22 +47,30 @@ from .arguments import (
 def demo(
     steps: Annotated[int, typer.Option(min=1, help="How many steps to train.")] = 14,
     home: Annotated[
-        Path | None, typer.Option("--dir", metavar="DIR", help="Keep the trainer's folder here.")
+        Path | None, typer.Option("--dir", metavar="DIR", help="Keep the nodes' folders here.")
     ] = None,
+    mode: Annotated[
+        Mode, typer.Option(help="Train one model jointly, or two that share their rollouts.")
+    ] = Mode.JOINT,
 ) -> None:
     """Train a small model with a whole swarm on this machine."""
     from ..node.roles.options import Options
     from .screen import Screen
     from .service import watched
-    from .summary import demo_summary
+    from .summary import demo_summary, sharing_summary
 
     keep_freed_memory()
     scratch = nullcontext(home) if home else tempfile.TemporaryDirectory(prefix="rollswarm-demo-")
     with scratch as folder, Screen() as screen, watched(Options(), screen.activity) as (options, run):
-        from ..node.roles.demo import demo
+        from ..node.roles.demo import demo, demo_of_sharing
 
-        outcome = run(demo(locate(folder), steps, options, screen.activity))
-    screen.console.print(demo_summary(outcome, screen.activity, home))
+        if mode is Mode.SHARE:
+            outcomes = run(demo_of_sharing(locate(folder), steps, options, screen.activity))
+            summary = sharing_summary(outcomes, home)
+        else:
+            outcome = run(demo(locate(folder), steps, options, screen.activity))
+            summary = demo_summary(outcome, screen.activity, home)
+    screen.console.print(summary)
 
 
 def train(
@@ -68,7 +78,9 @@ def train(
     home: Annotated[
         Path, typer.Option("--dir", metavar="DIR", help="The folder with the run's keys and state.")
     ],
-    workers: Annotated[int, typer.Option(min=0, max=64, help="How many workers to start here.")] = 1,
+    workers: Annotated[
+        int, typer.Option(min=0, max=64, help="How many workers to start here. A share run has none.")
+    ] = 1,
     listen: Listen = None,
     announce: Announce = None,
     peer: Peer = None,
@@ -88,7 +100,7 @@ def train(
     dashboard: WithDashboard = False,
     dashboard_port: DashboardPort = None,
 ) -> None:
-    """Start or resume a run, as its owner and first trainer.
+    """Start or resume a run, as its owner and first trainer or learner.
 
     An edited run file amends the run, under the same invite.
     """
@@ -118,7 +130,17 @@ def join(
     role: Annotated[JoiningRole, typer.Option(help="What to join as.")] = JoiningRole.WORKER,
     run_file: Annotated[
         Path | None,
-        typer.Option("--run", metavar="RUN.toml", help="A trainer's own copy of the run's files."),
+        typer.Option(
+            "--run", metavar="RUN.toml", help="A trainer's or learner's own copy of the run's files."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The model that a learner trains: a hub id or a folder."),
+    ] = None,
+    accept: Annotated[
+        Accept | None,
+        typer.Option(help="Which groups a learner trains on. Unset: verified, unless its run file says."),
     ] = None,
     listen: Listen = None,
     announce: Announce = None,
@@ -144,14 +166,19 @@ def join(
     from ..node.run.settings import read_settings
     from .service import service, tracked, watched
 
-    if (role is JoiningRole.TRAINER) != (run_file is not None):
+    if role is JoiningRole.LEARNER:
+        if not (model or run_file):
+            raise typer.BadParameter("a learner needs a model of its own", param_hint="--model")
+    elif model or accept:
+        raise typer.BadParameter("it is for --role learner", param_hint="--model or --accept")
+    elif (role is JoiningRole.TRAINER) != (run_file is not None):
         raise typer.BadParameter(
-            "a trainer needs it, for the tasks and rewards; no other role does", param_hint="--run"
+            "a trainer needs it, for the tasks and rewards; a worker or relay does not", param_hint="--run"
         )
     if role is not JoiningRole.WORKER and (engine is EngineName.VLLM or tensor_parallel > 1):
         raise typer.BadParameter("only a worker runs vLLM", param_hint="--engine or --tensor-parallel")
     caps = {"memory": max_memory, "gpu_memory": max_gpu_memory, "disk": max_disk, "upload": max_upload}
-    if role is JoiningRole.TRAINER:
+    if role in (JoiningRole.TRAINER, JoiningRole.LEARNER):
         keep_freed_memory()
     with service(log_format) as screen, ExitStack() as stack:
         parsed, activity = Invite.parse(invite), screen.activity
@@ -166,6 +193,13 @@ def join(
             from ..node.roles.relaying import join_as_relay
 
             run(join_as_relay(parsed, locate(home), options, activity))
+        elif role is JoiningRole.LEARNER:
+            from ..node.roles.enrolling import join_as_learner
+
+            # A folder on the command line is found from here, and one in a run file from that.
+            own = str(locate(model).absolute()) if model and locate(model).is_dir() else model
+            beside, choice = run_file.parent if run_file else Path(), accept.value if accept else None
+            run(join_as_learner(parsed, own, settings, beside, choice, locate(home), options, activity))
         elif run_file is None or settings is None:
             from ..node.roles.worker import join
 

@@ -47,13 +47,31 @@ def demo_summary(outcome: "Outcome", activity: Activity, home: Path | None) -> R
             f"{size(whole - sum(patches))}. The median is {status.model_bytes / median(patches):.0f}× "
             "smaller than the model."
         ),
-        plain(
-            f"Get the model with: rollswarm export {shlex.quote(str(home))} OUT"
-            if home
-            else "Nothing was kept. To keep the run and export its model, pass --dir DIR."
-        ),
+        _keepsake(home),
     ]
     return Group(*lines)
+
+
+def sharing_summary(outcomes: "list[Outcome]", home: Path | None) -> RenderableType:
+    lines: list[RenderableType] = [""]
+    for number, each in enumerate(outcomes, 1):
+        own, shared = (
+            sum(step.metrics.get(key, 0) for step in each.steps) for key in ("groups", "shared_groups")
+        )
+        score = f"{each.before.reward:.2f} → {each.after.reward:.2f}"
+        lines += [
+            plain(f"Learner {number}: held-out score on {len(each.after.samples)} tasks: {score}", "bold"),
+            plain(f"  It trained {each.status.model} on {own} groups of its own and {shared} verified ones."),
+        ]
+    return Group(*lines, "", _keepsake(home and home / "learners" / "1"))
+
+
+def _keepsake(home: Path | None) -> Text:
+    return plain(
+        f"Get the model with: rollswarm export {shlex.quote(str(home))} OUT"
+        if home
+        else "Nothing was kept. To keep the run and export its model, pass --dir DIR."
+    )
 
 
 def audit_summary(found: "Audit") -> Text:

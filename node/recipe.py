@@ -156,6 +156,30 @@ class Access(Message):
     """Whether only the owner, the trainers and admitted workers get anything of the run."""
 
 
+class Share(Message):
+    """How one learner uses others' groups. Each has its own."""
+
+    groups: Annotated[int, Field(ge=0, lt=4096)] | None = None
+    """How many of a step's groups may be others'. Unset: half. Our own make up for any that are lacking."""
+    per_sender: Annotated[int, Field(ge=1, lt=4096)] | None = None
+    """How many of those may come from one sender. Unset: half."""
+    accept: Literal["verified", "signed"] = "verified"
+    max_surprise: Annotated[float, Field(ge=0, le=1e3)] = 8.0
+    """A rollout is dropped if our surprise at one of its tokens exceeds our entropy there by more nats."""
+    hold_gb: Annotated[float, Field(ge=0, le=1e5)] | None = None
+    """How much of others' weights we hold, to verify with. Unset: 1, or as much as our own model."""
+    wait_for: Annotated[int, Field(ge=0, le=8)] = 0
+    """How many other learners to meet before the first step."""
+
+    def quota(self, training: Training) -> tuple[int, int]:
+        """How many groups a step takes from others: in all, and from each."""
+        groups = training.groups_per_step // 2 if self.groups is None else self.groups
+        return groups, min(self.per_sender or -(-groups // 2), groups)
+
+    def hold_bytes(self, own: int) -> int:
+        return max(10**9, own) if self.hold_gb is None else int(1e9 * self.hold_gb)
+
+
 class Fingerprint(Message):
     """Stands for something that only trainers hold."""
 
@@ -176,3 +200,5 @@ class Recipe(Message):
     access: Access = Access()
     loss: Loss = Loss()
     loss_function: Fingerprint | None = None
+    share: Share | None = None
+    """Set in a learner's chain, and only there."""

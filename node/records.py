@@ -14,6 +14,7 @@ from .recipe import MAX_GROUP_SIZE, MAX_SEQUENCE, Recipe, Temperature
 MAX_CONTRIBUTIONS = 8192
 MAX_VOTERS = 64
 MAX_EXHIBITS = 32
+MAX_REPLY = 1 << 20
 
 Words = Annotated[bytes, Field(strict=True, max_length=4 * MAX_SEQUENCE)]
 """Little-endian 32-bit values, one for each token: ids, logits or log-probabilities."""
@@ -107,8 +108,31 @@ class Answer(Document):
     completions: Annotated[tuple[Completion, ...], Field(max_length=MAX_GROUP_SIZE)]
 
 
+class Reply(Message):
+    text: Annotated[str, Field(max_length=MAX_REPLY)]
+    stopped: bool
+
+
+class Offer(Document):
+    """A learner's group, for other learners. It names its task, and holds no question, answer or reward."""
+
+    KIND: ClassVar[str] = "offer"
+
+    run: Hash
+    chain: Hash
+    version: Annotated[int, Field(ge=0, lt=1 << 60)]
+    policy_hash: Hash
+    task: Annotated[int, Field(ge=0, lt=1 << 60)]
+    """Its place in the run's source."""
+    prompt: Annotated[Words, Field(min_length=4)]
+    """In the sender's tokens, as the completions are. Only a verifier reads either."""
+    completions: Annotated[tuple[Completion, ...], Field(max_length=MAX_GROUP_SIZE)]
+    replies: Annotated[tuple[Reply, ...], Field(max_length=MAX_GROUP_SIZE)]
+    """What the completions spell."""
+
+
 class Refusal(StrEnum):
-    """Why an answer was not trained on. Only the first three are signs of cheating."""
+    """Why an answer or an offer was not trained on. Only the first three are signs of cheating."""
 
     WRONG_WEIGHTS = "wrong_weights"
     WRONG_DICE = "wrong_dice"
@@ -117,6 +141,12 @@ class Refusal(StrEnum):
     BANNED = "banned"
     STALE = "stale"
     DUPLICATE = "duplicate"
+    # Of offers alone:
+    UNVERIFIED = "unverified"
+    WRONG_QUESTION = "wrong_question"
+    UNUSABLE = "unusable"
+    FLAT = "flat"
+    UNLIKELY = "unlikely"
 
 
 class Segment(Message):
@@ -174,11 +204,13 @@ class Turn(Exhibit):
 
 
 class Group(Message):
-    """A slot's verified rollouts."""
+    """A slot's verified rollouts, or another learner's in our own tokens."""
 
     slot: Slot
     temperature: Temperature
-    turns: tuple[Turn, ...]
+    turns: tuple[Turn, ...] = ()
+    offer: Signed | None = None
+    """In place of turns, for another learner's."""
     rollouts: tuple[Rollout, ...]
     replaced: bool = False
     """It was flat, and a refill is learned from in its place."""
@@ -192,7 +224,7 @@ class Group(Message):
     @property
     def worker(self) -> str:
         """Who gets the credit."""
-        return self.turns[-1].answer.signer
+        return (self.offer or self.turns[-1].answer).signer
 
     def scored(self, rewards: Sequence[float | None]) -> Self:
         pairs = zip(self.rollouts, rewards, strict=True)

@@ -27,7 +27,7 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture
 def nodes(tmp_path):
-    with Nodes(tmp_path) as nodes:
+    with Nodes(tmp_path, quick=True) as nodes:
         yield nodes
 
 

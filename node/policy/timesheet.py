@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-Chore = Literal["verifying", "scoring", "learning", "patching", "saving", "evaluating"]
+Chore = Literal["generating", "verifying", "scoring", "learning", "patching", "saving", "evaluating"]
 
 
 class Timesheet:

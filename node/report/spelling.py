@@ -1,14 +1,19 @@
 """Token ids as text, without transformers."""
 
-from collections.abc import Sequence
-from typing import Self
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 from tokenizers import Tokenizer
 
+from ..records import MAX_REPLY
 from ..run.tokenizer_files import TokenizerFiles
 
 _LONGEST_CHARACTER = 8
 """In tokens, with room to spare."""
+_PLAIN_DECODERS = ("ByteLevel", "ByteFallback", "Fuse", "Metaspace", "Strip", "WordPiece", "BPEDecoder")
+_MAX_DECODERS = 5
 
 
 class Spelling:
@@ -19,14 +24,13 @@ class Spelling:
 
     @classmethod
     def load(cls, packed: bytes) -> Self:
-        try:
-            return cls(Tokenizer.from_buffer(TokenizerFiles.decode(packed).files["tokenizer.json"]))
-        except (
-            BaseException
-        ) as error:  # The library raises plain Exceptions, and its panics are not even that.
-            if not (isinstance(error, Exception) or type(error).__name__ == "PanicException"):
-                raise
-            return cls()
+        """It may be a stranger's, so only its words are read, and a decoder that cannot swell a text."""
+        with suppress(ValueError), _as_value_errors():
+            spec = json.loads(TokenizerFiles.decode(packed).files["tokenizer.json"])
+            if _is_plain(spec.get("decoder")):
+                kept = {part: spec.get(part) for part in ("model", "decoder", "added_tokens")}
+                return cls(Tokenizer.from_str(json.dumps(kept)))
+        return cls()
 
     @property
     def has_words(self) -> bool:
@@ -36,6 +40,16 @@ class Spelling:
         if self._tokenizer is None:
             return "".join(f"<{each}>" for each in ids)
         return self._tokenizer.decode(list(ids), skip_special_tokens=not special)
+
+    def reply(self, ids: Sequence[int]) -> str:
+        """The text without control tokens. Raises ValueError if it is longer than an offer may hold."""
+        assert self._tokenizer is not None, "it has words"
+        length = 0
+        for each in ids:
+            if (length := length + len(self._tokenizer.id_to_token(each) or "")) > MAX_REPLY:
+                raise ValueError("the text is too long")
+        with _as_value_errors():
+            return self.text(ids, special=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """`text(ids)`, cut into a piece for each token. A character that spans tokens goes to the last."""
@@ -55,3 +69,23 @@ class Spelling:
                 start = done if new or end - start > 2 * _LONGEST_CHARACTER else start
                 done, cursor = end, cursor + len(new)
         return pieces
+
+
+def _is_plain(decoder: Any) -> bool:
+    parts = [] if decoder is None else decoder["decoders"] if decoder["type"] == "Sequence" else [decoder]
+    return len(parts) <= _MAX_DECODERS and all(
+        len(each["content"]) <= len(each["pattern"]["String"])
+        if each["type"] == "Replace"
+        else each["type"] in _PLAIN_DECODERS
+        for each in parts
+    )
+
+
+@contextmanager
+def _as_value_errors() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # The library raises plain Exceptions, and its panics are not even that.
+        if not (isinstance(error, Exception) or type(error).__name__ == "PanicException"):
+            raise
+        raise ValueError(str(error)[:200]) from None

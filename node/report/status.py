@@ -40,7 +40,7 @@ class Step:
     @property
     def is_flat(self) -> bool:
         """Whether no group's rewards differed, so that there was nothing to learn."""
-        return self.metrics.get("flat_share") == 1
+        return self.metrics.get("flat_share") == 1 and not self.metrics.get("shared_groups")
 
     def to_json(self) -> dict[str, Any]:
         own = {"step": self.step, "policy_hash": self.policy_hash, "patch_bytes": self.patch_bytes}
@@ -101,7 +101,7 @@ class Status:
             )
         ]
         return cls(
-            run_id=run.id.hex(),
+            run_id=run.swarm.hex(),
             model=run.manifest.model.name,
             model_bytes=run.manifest.model.weights.size,
             step=max(state.step, 0),

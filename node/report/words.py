@@ -42,6 +42,8 @@ def step_words(step: Step, status: Status | None) -> tuple[str, str]:
         parts.append(f"flat {metrics.get('flat_share', 0):4.0%}")
         parts.append(f"truncated {metrics.get('truncated_share', 0):4.0%}")
         parts.append(f"patch {size(step.patch_bytes):>7}")
+    if "shared_groups" in metrics:
+        parts.append(f"{metrics['shared_groups']} shared")
     if metrics.get("refills"):
         parts.append(f"{metrics['refills']} refilled")
     if metrics.get("invalid_rewards"):

@@ -15,7 +15,6 @@ from ..learn.exchange import Exchange
 from ..learn.gradient import Gradient, Thrift
 from ..learn.update import Updater
 from ..policy.compute import Compute
-from ..policy.engine import TransformersEngine
 from ..policy.pack import Witness
 from ..records import Batch, Commit, CommitKind, Contribution, Group, SourceState
 from ..report.metrics import measure, stamped
@@ -24,9 +23,8 @@ from ..rollouts.plan import plan, tasks_per_step
 from ..rollouts.rounds import Round, is_for
 from ..rollouts.tally import Tally
 from ..run.chain import RunState
-from ..run.exams import Exams
-from ..tasks.evaluation import exam_of, sit
 from ..tasks.marking import Remarks
+from .examining import examine, is_exam_due
 from .intake import Intake
 from .member import Member
 from .team import Team
@@ -130,19 +128,9 @@ class Attempts:
 
     async def evaluate(self, step: int) -> float | None:
         """The held-out score of the policy, which must be version `step`, if one is due."""
-        subject, recipe = self._intake.subject, self._run.state.recipe
-        count = len(subject.course.source.held_out)
-        due = step in (0, recipe.training.steps) or (recipe.eval.every and step % recipe.eval.every == 0)
-        if not (due and count):
-            return None
-        progress = self._activity.doing(f"step {step}: evaluating on {count} held-out tasks", "%")
-        engine, stop_ids = TransformersEngine(subject.policy), self._run.manifest.model.stop_ids
-        timed = subject.policy.timesheet.doing("evaluating")(sit)
-        marks = await self._compute(timed, subject.course, subject.prompts, engine, stop_ids, step, progress)
-        for failure in Remarks.of(marks).failures:
-            self._activity.warn(f"Evaluating step {step}: {failure}. Those tasks are left out.")
-        Exams(self._run.path).save(step, exam := exam_of(marks))
-        return exam.reward
+        run, subject = self._run, self._intake.subject
+        is_due = is_exam_due(run, subject, step)
+        return await self._compute(examine, run, subject, step, self._activity) if is_due else None
 
     def _can_verify_in_training(self, state: RunState, step: int) -> bool:
         """That pass needs the rewards, which then read text that is not verified yet."""

@@ -27,16 +27,19 @@ _ERRORS = "stderr.log"
 class Hand(StrEnum):
     HONEST = "honest"
     WRONG_WEIGHTS = "wrong weights"
+    LEARNER = "learner"
+    """With the run file in its folder."""
 
 
 class Crew:
-    def __init__(self, folder: Folder, activity: Activity) -> None:
+    def __init__(self, folder: Folder, activity: Activity, kind: str = "worker") -> None:
+        self._kind = kind
         self._folder = folder
         self._activity = activity
         self._idle: dict[int, Process] = {}
 
     def home(self, number: int) -> Folder:
-        return Folder(self._folder.path / "workers" / str(number))
+        return Folder(self._folder.path / f"{self._kind}s" / str(number))
 
     @asynccontextmanager
     async def mustered(self, count: int) -> AsyncIterator[None]:
@@ -64,14 +67,14 @@ class Crew:
             cause = last_words or f"It ended with status {status}."
             if failures == STARTS:
                 raise (NodeError if status == os.EX_CONFIG else Transient)(
-                    f"Local worker {number} failed {STARTS} times. {cause} Its log is {home.log}."
+                    f"Local {self._kind} {number} failed {STARTS} times. {cause} Its log is {home.log}."
                 )
-            self._activity.warn(f"Starting local worker {number} again. {cause}")
+            self._activity.warn(f"Starting local {self._kind} {number} again. {cause}")
 
 
 def local_name(trainer: str | None, number: int, hand: Hand) -> str:
     """As in "local 2", or "Ann's box: local 2" beside a trainer that has a name."""
-    own = f"local {number}" if hand is Hand.HONEST else f"local {number}, {hand}"
+    own = f"local {number}, {hand}" if hand is Hand.WRONG_WEIGHTS else f"local {number}"
     return own if trainer is None else f"{trainer[: MAX_NAME - len(own) - 2]}: {own}"
 
 

@@ -1,5 +1,6 @@
-"""`rollswarm demo`: a trainer, two honest workers and a dishonest one, as processes on this machine."""
+"""`rollswarm demo`: a whole swarm, as processes on this machine."""
 
+import asyncio
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from ..report.status import Status, Step, history
 from ..run.exams import Exam, Exams
 from ..run.folder import Folder
 from ..run.settings import read_settings
-from .crew import Hand
+from .crew import Crew, Hand
 from .host import train
+from .lifecycle import supervise
+from .member import Member
 from .options import Options
 
 _HEADING = "# Written by `rollswarm demo`. Edit it, and go on with `rollswarm train`.\n"
@@ -36,6 +39,16 @@ groups_per_step = 8
 learning_rate = 1e-5
 max_lag = 1
 """
+_SHARING_FILE = (
+    'mode = "share"\n'
+    + _RUN_FILE.removesuffix("max_lag = 1\n")
+    + """
+[share]
+groups = 4
+per_sender = 4
+wait_for = 1
+"""
+)
 
 
 @dataclass(frozen=True)
@@ -47,23 +60,50 @@ class Outcome:
 
 
 async def demo(home: Path, steps: int, options: Options, activity: Activity) -> Outcome:
-    folder, run_file = Folder(home), home / "run.toml"
-    with folder.locked():
-        ours = run_file.exists() and _is_untouched(run_file.read_text(errors="replace"))
-        if not ours and (run_file.exists() or folder.recall().run):
-            raise NodeError(
-                f"{home} holds a run or a run.toml that is not the demo's own. Name another --dir."
-            )
-        write_durably(run_file, (_HEADING + _RUN_FILE.format(steps=steps)).encode())
+    """A trainer, two honest workers and a dishonest one."""
+    settings = read_settings(_write_run_file(Folder(home), _RUN_FILE, steps))
     hands = (Hand.HONEST, Hand.HONEST, Hand.WRONG_WEIGHTS)
     options = replace(options, engine="transformers")  # vLLM would take longer to start than the demo.
-    await train(read_settings(run_file), home, home, options, activity, hands, await_hands=True)
+    await train(settings, home, home, options, activity, hands, await_hands=True)
+    return _outcome(Folder(home))
+
+
+async def demo_of_sharing(home: Path, steps: int, options: Options, activity: Activity) -> list[Outcome]:
+    """Two learners, in learners/1 and learners/2. The screen is the first one's."""
+    crew, members = Crew(Folder(home), activity, "learner"), asyncio.Queue[Member]()
+    first, second = crew.home(1), crew.home(2)
+    run_file, _ = (_write_run_file(each, _SHARING_FILE, steps) for each in (first, second))
+    own = replace(options, name="local 1", watchers=(*options.watchers, members.put_nowait))
+
+    async def keep_the_second() -> None:
+        await crew.keep(2, Hand.LEARNER, (await members.get()).link.invite, options)
+        finished.set()
+
+    async def keep_the_first() -> None:
+        await train(read_settings(run_file), first.path, first.path, own, activity)
+        activity.doing("waiting for the second learner to finish")
+        await finished.wait()
+
+    finished = asyncio.Event()
+    await supervise(keep_the_first(), keep_the_second())
+    return [_outcome(first), _outcome(second)]
+
+
+def _write_run_file(folder: Folder, template: str, steps: int) -> Path:
+    run_file, (start, end) = folder.path / "run.toml", (_HEADING + template).split("{steps}")
+    with folder.locked():
+        text = run_file.read_text(errors="replace") if run_file.exists() else ""
+        is_ours = text.removeprefix(start).removesuffix(end).isdecimal()
+        if not is_ours and (run_file.exists() or folder.recall().run):
+            raise NodeError(
+                f"{folder.path} holds a run or a run.toml that is not the demo's own. Name another --dir."
+            )
+        write_durably(run_file, f"{start}{steps}{end}".encode())
+    return run_file
+
+
+def _outcome(folder: Folder) -> Outcome:
     with folder.current_run() as run:
         past, exams = history(run), Exams(run.path)
         examined = [step.step for step in past if "eval_reward" in step.metrics]
         return Outcome(Status.of(run), past, exams.load(examined[0]), exams.load(examined[-1]))
-
-
-def _is_untouched(text: str) -> bool:
-    start, end = (_HEADING + _RUN_FILE).split("{steps}")
-    return text.removeprefix(start).removesuffix(end).isdecimal()

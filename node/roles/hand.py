@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
+from .heap import expect_imports
 from .lifecycle import EXPECTED, Stopped, exit_status, explain, leave, run_until_signalled
 
 
@@ -23,23 +24,34 @@ def main(home: str) -> int:
     # Before the slow imports, so that an orphan never gets as far as taking its successor's folder.
     orders = Future[bytes]()
     threading.Thread(target=_heed_parent, args=(orders,), daemon=True).start()
+    expect_imports()
 
     from ..report.activity import Activity
     from ..run.invite import Invite
     from ..run.needs import Caps
+    from ..run.settings import read_settings
     from .cheat import Int8Engine
     from .crew import Hand
     from .options import Options
     from .worker import Craft, join
 
     invite, hand, name, device, engine, threads, gpus, gpu_memory = json.loads(orders.result())
-    craft = None if hand == Hand.HONEST else Craft(Int8Engine, checks_itself=False)
+    craft = Craft(Int8Engine, checks_itself=False) if hand == Hand.WRONG_WEIGHTS else None
     caps = Caps(gpu_memory=gpu_memory or None)
     options = Options(
         device=device, threads=threads, caps=caps, engine=engine, tensor_parallel=gpus, name=name
     )
+    folder, run = Path(home), Invite.parse(invite)
     try:
-        run_until_signalled(join(Invite.parse(invite), Path(home), options, Activity(), craft))
+        if hand == Hand.LEARNER:
+            from .enrolling import join_as_learner
+
+            settings = read_settings(folder / "run.toml")
+            run_until_signalled(
+                join_as_learner(run, None, settings, folder, None, folder, options, Activity())
+            )
+        else:
+            run_until_signalled(join(run, folder, options, Activity(), craft))
     except Stopped as stop:
         return stop.status
     except EXPECTED as error:

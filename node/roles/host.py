@@ -20,6 +20,7 @@ from ..tasks.course import Course
 from . import owner
 from .costs import held_to, local_share
 from .crew import Crew, Hand
+from .enrolling import found_and_learn
 from .founding import Subject, import_subject
 from .lifecycle import log_to, supervise
 from .link import Link, listen, reach_of
@@ -43,8 +44,11 @@ async def train(
     """Start the run in `home`, or resume it, and return after its last step.
 
     Paths in `settings` are relative to `beside`, and names in `given` stand for its values.
-    With `await_hands`, no work goes out until all can ask.
+    With `await_hands`, no work goes out until all can ask. A share run has no hands.
     """
+    if settings.mode == "share":
+        await found_and_learn(settings, beside, home, options, activity, given)
+        return
     folder, compute = Folder(home), Compute(options.device, options.threads)
     wants_vllm(options.engine, compute.device, options.tensor_parallel)  # Refuses now what a worker would.
     make_repeatable()
@@ -55,7 +59,7 @@ async def train(
         for context in (closing(course.scorer), folder.locked(), held_to(compute, options.caps)):
             stack.enter_context(context)
         log_to(folder.log)
-        if (role := folder.recall().role) in ("worker", "relay"):
+        if (role := folder.recall().role) not in (None, "trainer"):
             raise NodeError(f"{folder.path} is a {role}'s folder. Give the run its own, with --dir.")
         await stack.enter_async_context((crew := Crew(folder, activity)).mustered(len(hands)))
         run, subject = await compute(_open, folder, course, beside, compute, activity)

@@ -42,6 +42,7 @@ async def join_as_trainer(
         with folder.find_run(link.run) or folder.add_run(
             await supervise(link.manifest(activity), hint(link))
         ) as run:
+            run.require_one_model()
             member, model = Member(run, link, activity), run.manifest.model
             _state_costs(run, options.caps, activity)
             if link.network.id not in run.state.trainers and not await _admitted(member, course, compute):
@@ -64,8 +65,8 @@ async def join_as_trainer(
 
     with folder.locked(), held_to(compute, options.caps):
         log_to(folder.log)
-        if (remembered := folder.recall()).role == "trainer" and remembered.run != invite.run.hex():
-            raise NodeError(f"{home} is the folder of another run's trainer. Name another --home.")
+        if (memory := folder.recall()).role in ("trainer", "learner") and memory.run != invite.run.hex():
+            raise NodeError(f"{home} is the folder of another run's {memory.role}. Name another --home.")
         async with listen(folder, invite.run, invite.seeds, options, activity) as link:
             await link.sustain(enter(link))
     activity.note("The run has ended.")

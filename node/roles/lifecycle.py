@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ...swarm.errors import BadInput, SwarmError
 from ..errors import NodeError, ShutOut, Transient
+from .heap import settle_after_imports
 
 T = TypeVar("T")
 
@@ -64,6 +65,7 @@ async def race(*rivals: Coroutine[Any, Any, object]) -> None:
 def run_until_signalled(main: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but SIGINT, SIGTERM and SIGHUP unwind `main` and then raise Stopped."""
     received: list[int] = []
+    settle_after_imports()
 
     async def guarded() -> T:
         task = asyncio.create_task(main)

@@ -17,6 +17,7 @@ from ...swarm.wire import Signed
 from ..errors import Banned, NodeError, Transient
 from ..records import Commit
 from ..report.activity import Activity
+from ..report.cards import Card
 from ..report.metrics import append_metrics, rewrite_metrics
 from ..report.sightings import Report
 from ..report.status import Status, Step, history
@@ -56,14 +57,14 @@ class Member:
         """A trainer's."""
         self.own_profile: Callable[[], Profile] | None = None
         """A worker's."""
+        self.own_card: Callable[[], Card] | None = None
+        """A learner's."""
         self._broadcast = Broadcast(link.network, run.shards, link.network.upload.rate)
         self._fetching: WeakValueDictionary[Blob, asyncio.Lock] = WeakValueDictionary()
         self._followers: dict[str, bool] = {}
         """Who follows the ledger through us, and whether each has taken its leave."""
         activity.me, activity.status = link.network.id, Status.of(run)
-        link.discovery.wanted = self._other_trainers
-        link.network.is_pinned = lambda peer: peer in run.state.trainers
-        link.network.is_favoured = lambda peer: peer in run.state.trainers or peer == run.state.owner
+        self.take_over_the_link()
         link.discovery.hurry()
         if link.folder is not None:
             rewrite_metrics(link.folder.metrics, history(run))
@@ -82,8 +83,22 @@ class Member:
         """Those that we are connected to."""
         return [each for each in self._other_trainers if each in self.link.discovery.neighbours]
 
-    async def serve(self) -> None:
-        await serve_run(self.link.network, self.run, self.committed, self._hear, lambda: self.is_tentative)
+    def take_over_the_link(self) -> None:
+        """Have it seek, keep and favour the run's trainers."""
+        link, run = self.link, self.run
+
+        def seek(_: object = None) -> None:
+            link.discovery.wanted = self._other_trainers
+
+        link.network.is_pinned = lambda peer: peer in run.state.trainers
+        link.network.is_favoured = lambda peer: peer in run.state.trainers or peer == run.state.owner
+        self.on_commits.append(seek)
+        seek()
+
+    async def serve(self, beside: Sequence[Run] = ()) -> None:
+        """Of the chains `beside` ours, only the manifests and the ledgers are served."""
+        network = self.link.network
+        await serve_run(network, self.run, self.committed, self._hear, lambda: self.is_tentative, beside)
         await self._broadcast.serve(self.run.require_access, lambda peer: peer in self.run.state.trainers)
 
     def append(self, certificates: Iterable[Certificate]) -> list[Commit]:
@@ -217,7 +232,6 @@ class Member:
             rewrite_metrics(self.link.folder.metrics, steps)
 
     def _announce(self, commits: list[Commit]) -> None:
-        self.link.discovery.wanted = self._other_trainers
         self.activity.status = Status.of(self.run)
         steps = [step for step in map(Step.of, commits) if step is not None]
         if self.link.folder is not None:

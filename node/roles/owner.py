@@ -18,6 +18,7 @@ from ..run.folder import Folder, Run
 from ..run.manifest import Manifest, ModelFacts, Probe
 
 FIXED = (
+    "mode",
     "model.name",
     "lora",
     "lora.rank",
@@ -27,7 +28,13 @@ FIXED = (
     "verification.numerics",
 )
 """The settings that cannot be amended: the weights, their dither and the workers' arithmetic hang on them."""
+COMMON = ("tasks", "rewards", "sampling.", "eval.tasks")
+"""Nor can these in a share run, whose learners must agree on them and follow no orders."""
 
+NO_ORDERS = (
+    "A share run takes no orders, since each learner's model is its own. To change how one trains, "
+    "stop it, edit its run file and start it again."
+)
 ENDED = (
     "The run has ended. Once its trainer has stopped, a rollback can be given on that trainer's folder, "
     "and `rollswarm export --step N` gives any step as it is."
@@ -43,7 +50,16 @@ class Amendment:
     differences: list[str]
 
 
-def found(folder: Folder, model: ModelFacts, shards: ShardStore, recipe: Recipe, probe: Probe) -> Run:
+def found(
+    folder: Folder,
+    model: ModelFacts,
+    shards: ShardStore,
+    recipe: Recipe,
+    probe: Probe,
+    *,
+    swarm: bytes | None = None,
+    syllabus: str | None = None,
+) -> Run:
     owner = Identity.load_or_create(folder.owner_key)
     manifest = Manifest(
         owner=owner.id,
@@ -52,9 +68,12 @@ def found(folder: Folder, model: ModelFacts, shards: ShardStore, recipe: Recipe,
         model=model,
         recipe=recipe,
         probe=probe,
+        swarm=swarm,
+        syllabus=syllabus,
     )
     run = folder.add_run(manifest.sign(owner), shards)
-    folder.remember(run=run.id.hex(), role="trainer")
+    role = "learner" if recipe.share else "trainer"
+    folder.remember(run=run.swarm.hex(), chain=swarm and run.id.hex(), role=role)
     return run
 
 
@@ -76,7 +95,8 @@ def differences(run: Run, model_name: str, lora: Lora | None, recipe: Recipe) ->
     old = _flatten(model.name, model.adapter and model.adapter.lora, run.state.recipe)
     new = _flatten(model_name, lora, recipe)
     changes = {name: f"{name}: {was} → {new[name]}" for name, was in old.items() if was != new.get(name, was)}
-    if refused := [changes[name] for name in FIXED if name in changes]:
+    common = [name for name in changes if recipe.share and name.startswith(COMMON)]
+    if refused := [changes[name] for name in (*FIXED, *common) if name in changes]:
         raise NodeError(
             f"{refused[0]}, but a run cannot change that. Undo the edit, or train in a new --dir."
         )
@@ -104,6 +124,8 @@ def order_for(
 ) -> Signed:
     """The next order, of any kind but an amendment or a recovery. One that would do nothing is refused."""
     state = run.state
+    if state.recipe.share:
+        raise NodeError(NO_ORDERS)
     if kind in (OrderKind.AMEND, OrderKind.RECOVER):
         raise NodeError(f"That order is given with `rollswarm {kind}`.")
     if kind is OrderKind.ROLLBACK:
@@ -175,9 +197,12 @@ def _next(state: RunState, owner: Identity, **fields: Any) -> Signed:
 
 def _flatten(model_name: str, lora: Lora | None, recipe: Recipe) -> dict[str, object]:
     sections = recipe.model_dump(exclude={"tasks", "rewards", "loss_function"})
+    if recipe.share is None:
+        del sections["share"]
     if lora is not None:
         sections["lora"] = lora.model_dump() | {"targets": sorted(set(lora.targets))}
     return {
+        "mode": "share" if recipe.share else "joint",
         "model.name": model_name,
         "lora": "unset" if lora is None else "set",
         "tasks": str(recipe.tasks),

@@ -24,8 +24,8 @@ async def join_as_relay(invite: Invite, home: Path, options: Options, activity: 
     folder = Folder(home)
     with folder.locked(), held_to(Compute("cpu", 1), options.caps):
         log_to(folder.log)
-        if folder.recall().role == "trainer":
-            raise NodeError(f"{home} is a trainer's folder. Name another --home.")
+        if (role := folder.recall().role) in ("trainer", "learner"):
+            raise NodeError(f"{home} is a {role}'s folder. Name another --home.")
         activity.note(f"A relay keeps the ledger and no model, and carries others' traffic. {ADDRESS_NOTICE}")
         async with listen(folder, invite.run, invite.seeds, options, activity, is_relay=True) as link:
             relay = Relay(link.network, lambda peer: peer in link.discovery.neighbours)

@@ -87,6 +87,19 @@ class Weights:
         await self._compute(self.on_each_use)
         return True
 
+    async def approach(self, first: int, last: int) -> bool:
+        """For one who moves the policy itself: get near `first`, with the patches up to `last` on disk."""
+        self._checked = None
+        if not (is_near(self._versions.held, first) or await self._go(first)):
+            return False
+        held = self._versions.held or 0
+        blobs = [patch for patch, _ in patches(self._run, min(held, first), max(held, last))]
+        with suppress(Unreachable):
+            async with self._room_for(blobs):
+                await self._stock.fetch(blobs, "patches")
+                return True
+        return False
+
     async def heed_rollback(self) -> None:
         """While idle: leave the weights that the owner has given up, though no lease may come for long."""
         version = self._run.state.rolled_back

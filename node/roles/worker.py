@@ -132,6 +132,7 @@ async def join(
 
     async def enter(link: Link) -> None:
         with folder.find_run(link.run) or folder.add_run(await link.manifest(activity)) as run:
+            run.require_one_model()
             folder.remember(run=run.id.hex(), role="worker")
             activity.note(f"Joined run {run.id.hex()[:12]} as {link.network.id}, on {compute.device}.")
             member, caps = Member(run, link, activity), options.caps
@@ -149,8 +150,8 @@ async def join(
         log_to(folder.log)
         quiet_libraries()
         go_offline()
-        if folder.recall().role == "trainer":
-            raise NodeError(f"{home} is a trainer's folder. Add --role trainer, or name another --home.")
+        if (role := folder.recall().role) in ("trainer", "learner"):
+            raise NodeError(f"{home} is a {role}'s folder. Add --role {role}, or name another --home.")
         activity.note(ADDRESS_NOTICE)
         async with listen(folder, invite.run, invite.seeds, options, activity) as link:
             await link.sustain(enter(link))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -21,11 +21,13 @@ from ..records import (
     Exhibit,
     Group,
     Lease,
+    Offer,
     Rollout,
     unpack_ids,
 )
 from ..run.chain import RunState
 from .checking import check, tolerance_of
+from .offers import own_slots
 from .plan import job_for, plan, refill
 
 PackerAt = Callable[[int], Packer]
@@ -38,23 +40,20 @@ def recheck_step(
     before: RunState, commit: Commit, batch: Batch, stop_ids: tuple[int, ...], at: PackerAt
 ) -> None:
     """Raise BadMessage unless `batch` is honest work on the plan of the step that follows `before`."""
-    refills = [refill(before, group.slot) if group.is_flat else None for group in batch.groups]
-    slots = [*plan(before, commit.step), *filter(None, refills)]
-    pairs = zip(batch.groups, refills, strict=True)
-    if [group.slot for group in batch.groups] != slots or any(
-        group.replaced != (spare is not None) for group, spare in pairs
-    ):
-        raise BadMessage("its groups are not the slots of the plan")
+    if before.recipe.share is None:
+        own = _planned(before, commit.step, batch)
+    else:
+        own = _own_of_a_learner(before, batch)
     before = replace(before, trainers=before.trainers + commit.members)  # One may have been revoked since.
     credit = {each.peer: each.accepted for each in commit.contributions if each.accepted}
-    for group in batch.groups:
+    for group in own:
         try:
             _recheck_group(before, group, stop_ids, at)
         except BadMessage as error:
             raise BadMessage(f"group {group.slot.index}: {error}") from None
     if Counter(group.worker for group in batch.groups) != credit:
         raise BadMessage("its credit does not go to the workers who signed its groups")
-    rewards = [each.reward for group in batch.groups for each in group.rollouts if each.reward is not None]
+    rewards = [each.reward for group in own for each in group.rollouts if each.reward is not None]
     if rewards and not math.isclose(fmean(rewards), commit.metrics.get("reward", math.nan)):
         raise BadMessage("its reward is not the mean of its rollouts' rewards")
 
@@ -74,6 +73,27 @@ def recheck_ban(before: RunState, ban: Ban, dossier: Dossier, at: PackerAt) -> N
         suspicion = suspicion.after(check(packer, lease.job, completions, tolerance).evidence, tolerance)
     if not suspicion.proven:
         raise BadMessage(f"the evidence against {ban.peer} does not prove that it cheated")
+
+
+def _planned(before: RunState, step: int, batch: Batch) -> Sequence[Group]:
+    refills = [refill(before, group.slot) if group.is_flat else None for group in batch.groups]
+    slots = [*plan(before, step), *filter(None, refills)]
+    pairs = zip(batch.groups, refills, strict=True)
+    if [group.slot for group in batch.groups] != slots or any(
+        group.replaced != (spare is not None) or group.offer for group, spare in pairs
+    ):
+        raise BadMessage("its groups are not the slots of the plan")
+    return batch.groups
+
+
+def _own_of_a_learner(before: RunState, batch: Batch) -> Sequence[Group]:
+    """Others' groups are held to their senders' signatures. Their proofs would take the senders' models."""
+    own = [group for group in batch.groups if group.offer is None]
+    if not {group.slot for group in own} <= set(own_slots(before, before.recipe.training.groups_per_step)):
+        raise BadMessage("its own groups are not of the learner's slots")
+    if any(group.offer and group.offer.open(Offer).task != group.slot.task for group in batch.groups):
+        raise BadMessage("a shared group is not for the task that its sender signed")
+    return own
 
 
 def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], at: PackerAt) -> None:

@@ -35,7 +35,9 @@ class Memory(BaseModel):
 
     format: int = FORMAT
     run: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
-    role: Literal["trainer", "worker", "relay"] | None = None
+    chain: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
+    """A learner's own, unless that is the run itself."""
+    role: Literal["trainer", "worker", "relay", "learner"] | None = None
     port: int = Field(default=0, ge=0, le=65535)
     peers: list[Dialable] = []
     connection: str | None = None
@@ -58,6 +60,11 @@ class Run:
     def state(self) -> RunState:
         return self.ledger.state
 
+    @property
+    def swarm(self) -> bytes:
+        """The id in the invite."""
+        return self.manifest.swarm or self.id
+
     def lacks_landmark(self, step: int) -> bool:
         """Whether a snapshot of `step` would be our newest whole one."""
         newest = self.landmarks.newest
@@ -69,6 +76,12 @@ class Run:
         gone = self.landmarks.add(landmark)
         kept = [*self.manifest.model.blobs, *(blob for each in self.landmarks.kept for blob in each.blobs)]
         self.shards.discard((blob for each in gone for blob in each.blobs), kept)
+
+    def require_one_model(self) -> None:
+        if self.manifest.recipe.share is not None:
+            raise NodeError(
+                "In this run each peer trains a model of its own. Join it with --role learner --model NAME."
+            )
 
     def require_access(self, peer: str) -> None:
         self.state.require_access(peer)
@@ -169,7 +182,7 @@ class Folder:
             write_durably(self._memory, changed.model_dump_json(indent=2).encode())
 
     def current_run(self) -> Run:
-        run = self.recall().run
+        run = (memory := self.recall()).chain or memory.run
         found = None if run is None else self.find_run(bytes.fromhex(run))
         if found is None:
             raise NodeError(

@@ -12,6 +12,7 @@ from ..records import Completion, Job, StopIds
 
 MAX_MANIFEST = 10 * MIB
 MAX_TOKENIZER = 128 * MIB
+MAX_SYLLABUS = MIB
 
 
 class Adapter(Message):
@@ -53,6 +54,11 @@ class ModelFacts(Message):
         """All of version 0."""
         return list(dict.fromkeys([self.weights, self.start]))
 
+    @property
+    def bulk(self) -> int:
+        """The bytes of version 0 and the tokenizer."""
+        return sum(blob.size for blob in (*self.blobs, self.tokenizer))
+
     @model_validator(mode="after")
     def _is_in_proportion(self) -> Self:
         if self.tokenizer.size > MAX_TOKENIZER:
@@ -87,6 +93,10 @@ class Manifest(Document):
     model: ModelFacts
     recipe: Recipe
     probe: Probe
+    swarm: Hash | None = None
+    """The share run that this is one learner's chain of. The founder's chain is the run, and names none."""
+    syllabus: Annotated[str, Field(max_length=MAX_SYLLABUS)] | None = None
+    """A share run's tasks and rewards as JSON, if all are built in."""
 
 
 def open_manifest(signed: Signed, run: bytes) -> Manifest:

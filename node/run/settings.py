@@ -8,13 +8,13 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError
 
 from ...swarm.wire import MIB, Message
 from ..errors import NodeError
-from ..recipe import Access, Bound, Evaluation, Lora, Loss, Numerics, Sampling, Training, Verification
+from ..recipe import Access, Bound, Evaluation, Lora, Loss, Numerics, Sampling, Share, Training, Verification
 from .mistakes import BACKSLASHES, Place, explain, explain_syntax, name_of
 from .text import open_text
 
@@ -90,6 +90,8 @@ class VerificationSettings(Message):
 
 class Settings(Message):
     format: Literal[1] = 1
+    mode: Literal["joint", "share"] = "joint"
+    """Whether the swarm trains one model, or each learner its own."""
     model: ModelSettings
     tasks: TaskSettings
     rewards: Annotated[list[RewardSettings], Field(min_length=1, max_length=64)]
@@ -100,6 +102,24 @@ class Settings(Message):
     eval: Evaluation = Evaluation()
     verification: VerificationSettings = VerificationSettings()
     access: Access = Access()
+    share: Share | None = None
+    """Set exactly if the mode is "share"."""
+
+    def as_a_learners(self) -> Self:
+        """Raises NodeError for a setting that a share run cannot honour."""
+        share, groups = self.share or Share(), self.training.groups_per_step
+        misfits = {
+            f"share.groups must leave a learner one of its own, of training.groups_per_step = {groups}": (
+                share.quota(self.training)[0] >= groups
+            ),
+            "a share run is open to all who have its invite, so remove access.private": self.access.private,
+            "learners verify in float32, so remove verification.numerics": self.verification.numerics
+            != "exact",
+            "a learner refills no groups, so remove training.refills": self.training.refills,
+        }
+        if misfit := next((why for why, is_so in misfits.items() if is_so), None):
+            raise NodeError(f"{misfit}.")
+        return self.model_copy(update={"mode": "share", "share": share})
 
 
 def read_settings(path: Path) -> Settings:
@@ -131,6 +151,13 @@ def parse_settings(tables: Mapping[str, Any], origin: str) -> Settings:
         raise NodeError(
             f"{origin}: loss.{idle[0]} means nothing with loss.use. Clip in the function instead."
         )
+    if settings.mode == "share":
+        try:
+            settings = settings.as_a_learners()
+        except NodeError as error:
+            raise NodeError(f"{origin}: {error}") from None
+    elif settings.share is not None:
+        raise NodeError(f'{origin}: [share] means nothing without mode = "share", above the first section.')
     if settings.lora and "learning_rate" not in settings.training.model_fields_set:
         training = settings.training.model_copy(update={"learning_rate": LORA_RATE})
         return settings.model_copy(update={"training": training})

@@ -1,6 +1,6 @@
 """The manifest and the ledger between peers. Any peer serves them, since both prove themselves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from pydantic import Field
@@ -58,19 +58,24 @@ def require_run(asked: bytes, ours: bytes) -> None:
 
 async def serve_run(
     network: Network,
-    run: Run,
+    own: Run,
     committed: Bell,
     heard: Callable[[str, bool], None],
     tentative: Callable[[], bool],
+    beside: Sequence[Run] = (),
 ) -> None:
-    """Answer for `run`, and tell `heard` of each follower and whether it is done."""
+    """Answer for `own` and the chains `beside` it. Tell `heard` of each follower and whether it is done."""
+
+    def named(chain: bytes) -> Run:
+        run = next((each for each in beside if each.id == chain), own)
+        require_run(chain, run.id)
+        return run
 
     async def send_manifest(_peer: str, request: ManifestRequest) -> Signed:
-        require_run(request.run, run.id)
-        return run.signed_manifest
+        return named(request.run).signed_manifest
 
     async def send_commits(peer: str, request: LedgerRequest) -> LedgerPage:
-        require_run(request.chain, run.id)
+        run = named(request.chain)
 
         def has_news() -> bool:
             return (run.state.epoch, run.state.height) >= (request.epoch, request.start) or run.state.ended
@@ -93,12 +98,11 @@ async def serve_run(
         )
 
     async def send_landmark(_peer: str, request: ManifestRequest) -> LandmarkReply:
-        require_run(request.run, run.id)
-        return LandmarkReply(landmark=run.landmarks.newest)
+        return LandmarkReply(landmark=named(request.run).landmarks.newest)
 
-    await network.serve(LANDMARK, send_landmark, run.require_access)
-    await network.serve(MANIFEST, send_manifest, run.require_access)
-    await network.serve(LEDGER, send_commits, run.require_access)
+    await network.serve(LANDMARK, send_landmark, own.require_access)
+    await network.serve(MANIFEST, send_manifest, own.require_access)
+    await network.serve(LEDGER, send_commits, own.require_access)
 
 
 async def fetch_manifest(network: Network, peer: str, run_id: bytes) -> Signed:

@@ -53,6 +53,7 @@ class Course:
             access=settings.access,
             loss=Loss(**settings.loss.model_dump(exclude={"use"})),
             loss_function=function and Fingerprint(name=Path(function.name).name, digest=function.digest),
+            share=settings.share,
         )
 
     def under(self, recipe: Recipe) -> Self:
@@ -73,14 +74,16 @@ class Course:
     def differences(self, recipe: Recipe) -> str:
         """How our tasks and rewards differ from the run's, as a sentence; empty if they do not."""
         ours, found = self.recipe(recipe.verification), []
-        for what, mine, theirs in (
+        role = "learner" if recipe.share else "trainer"
+        parts = (
             ("tasks (their rows, or the [tasks] settings)", [ours.tasks], [recipe.tasks]),
             ("rewards (their code, order or weights)", ours.rewards, recipe.rewards),
             ("loss function's contents", [ours.loss_function], [recipe.loss_function]),
-        ):
+        )
+        for what, mine, theirs in parts[:2] if recipe.share else parts:  # A learner's loss is its own.
             if [each and each.digest for each in mine] != [each and each.digest for each in theirs]:
                 here, there = (", ".join(map(str, each)) for each in (mine, theirs))
-                found.append(f"This trainer's {what} differ from the run's: {here} here, {there} in the run.")
+                found.append(f"This {role}'s {what} differ from the run's: {here} here, {there} in the run.")
         return " ".join(found)
 
     def mark(

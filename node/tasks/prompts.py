@@ -36,6 +36,12 @@ class Prompts:
             )
         return ids
 
+    def encode_reply(self, text: str, stop_ids: Sequence[int]) -> list[int]:
+        """Another model's text, in which no control token is obeyed, and then one of `stop_ids`, if any."""
+        ids = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        usual = self._tokenizer.eos_token_id
+        return [*ids, *([usual] if usual in stop_ids else stop_ids[:1])]
+
     def decode(self, ids: Sequence[int]) -> str:
         """For rewards and screens only: what is verified and learned is the ids."""
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)

@@ -32,7 +32,7 @@ class Table(Source):
         return self._listing.fill(self._spool[int(row)])
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _shuffled(count: int, seed: int, lap: int) -> np.ndarray:
     """By a hash's output, since numpy's generators may change between its versions."""
     keys = hashlib.shake_128(derive("order", seed, lap)).digest(8 * count)

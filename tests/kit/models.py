@@ -1,5 +1,7 @@
 """Real architectures at a tiny size, with random weights and a byte-level tokenizer."""
 
+import itertools
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -51,10 +53,15 @@ def tiny_policy(architecture="llama", seed=0, **changes):
     return Policy(tiny_model(architecture, seed, **changes))
 
 
-def tiny_tokenizer(template=TEMPLATE):
-    """One token for each byte. It adds a BOS by itself, and so does its template."""
-    alphabet = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+def tiny_tokenizer(template=TEMPLATE, merges=False):
+    """One token for each byte. It adds a BOS by itself, and so does its template.
+
+    With `merges` the ids are in another order, and some pairs of letters are one token.
+    """
+    pairs = list(itertools.product("aeiost", repeat=2)) if merges else []
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=merges)
+    alphabet = ["<s>", "</s>", *letters, *map("".join, pairs)]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, pairs))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
@@ -67,9 +74,9 @@ def tiny_tokenizer(template=TEMPLATE):
     )
 
 
-def save_tiny_model(folder, architecture="llama", seed=0, **changes):
+def save_tiny_model(folder, architecture="llama", seed=0, merges=False, **changes):
     tiny_model(architecture, seed, **changes).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    tiny_tokenizer(merges=merges).save_pretrained(folder)
     return folder
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from kit.forks import Fork
+
 PATIENCE = 180
 TESTS = Path(__file__).parents[1]
 
@@ -51,18 +53,9 @@ def disk_used(folder):
 
 
 class Node:
-    def __init__(self, command, log, env, cwd):
+    def __init__(self, process, log):
         self.log = log
-        with log.open("wb") as output:
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env=env,
-                cwd=cwd,
-                start_new_session=True,
-            )
+        self.process = process
         self._family = {psutil.Process(self.process.pid)}
 
     @property
@@ -118,18 +111,28 @@ class Node:
 class Nodes:
     """Starts commands. Unless `online`, they have an empty model cache and no hub."""
 
-    def __init__(self, folder, echo=True):
+    def __init__(self, folder, echo=True, quick=False):
+        self.quick = quick
         self.folder = folder
         self._echo = echo
         self._started = []
 
     def start(self, *arguments, program=(sys.executable, "-m", "rollswarm.cli"), on=(), online=False):
-        """`on` is a host's command prefix."""
+        """`on` is a host's command prefix. Where the nodes are `quick`, a module of ours is forked."""
         env = os.environ | {"PYTHONPATH": str(TESTS), "PYTHONDONTWRITEBYTECODE": ""}
         if not online:
             env |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(self.folder / "empty-cache")}
         log = self.folder / f"process-{len(self._started)}.log"
-        self._started.append(Node([*on, *program, *map(str, arguments)], log, env, self.folder))
+        command = [*on, *program, *map(str, arguments)]
+        with log.open("wb") as output:
+            if self.quick and not online and command[:2] == [sys.executable, "-m"]:
+                process = Fork(command, log, env, self.folder)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+                process = subprocess.Popen(
+                    command, env=env, cwd=self.folder, start_new_session=True, **streams
+                )
+        self._started.append(Node(process, log))
         return self._started[-1]
 
     def run(self, *arguments, status=0, patience=PATIENCE, **options):

@@ -44,7 +44,7 @@ def write_run(folder, model, *, reward="rewards.py:low", rewards=REWARDS, **sect
     }
     for name, values in sections.items():
         tables[name] = tables.get(name, {}) | values
-    lines = []
+    lines = ['mode = "share"'] if "share" in sections else []
     for name, values in tables.items():
         lines += [f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in values.items())]
     (folder / "run.toml").write_text("\n".join(lines))

@@ -1,0 +1,99 @@
+"""Another learner's policy on this machine, against which its offers are checked."""
+
+import logging
+import unicodedata
+from dataclasses import asdict
+from typing import Self
+
+import torch
+
+from ...swarm.errors import BadMessage
+from ...verify import Tolerance
+from ..errors import NodeError, describe
+from ..policy.loading import build_policy
+from ..policy.packing import Packer
+from ..policy.versions import Versions
+from ..recipe import Recipe
+from ..records import Offer, Refusal, unpack_ids
+from ..report.spelling import Spelling
+from ..rollouts.checking import check, tolerance_of
+from ..rollouts.offers import slot_of
+from ..rollouts.plan import job_for
+from ..run.folder import Run
+from ..tasks.task import Task
+
+WIDEST = Tolerance().scaled(20)
+"""A sender's manifest may ask for more than the default tolerances, as GPT-2 needs, up to these."""
+MAX_FRAME = 4096
+"""Characters that a sender's chat template may add to a task."""
+
+log = logging.getLogger(__name__)
+
+
+class Mirror:
+    """All of it is model work, on a stranger's model. Nothing of the sender's is run, not even a template."""
+
+    def __init__(self, run: Run, versions: Versions, spelling: Spelling) -> None:
+        self.run = run
+        self.versions = versions
+        self._spelling = spelling
+        self._packer = Packer(versions.policy)
+        asked = asdict(tolerance_of(run.manifest.recipe.verification))
+        self._tolerance = Tolerance(**{name: min(asked[name], most) for name, most in asdict(WIDEST).items()})
+
+    @classmethod
+    def of(cls, run: Run, device: torch.device) -> Self:
+        """`run` is the sender's chain, with its tokenizer on this disk. Raises NodeError."""
+        spelling = Spelling.load(run.shards.read(run.manifest.model.tokenizer))
+        if not spelling.has_words:
+            raise NodeError("Its tokenizer is of a kind that cannot be read safely.")
+        return cls(run, Versions(build_policy(run.manifest.model, device), run), spelling)
+
+    def objection(self, offer: Offer, task: Task, system: str | None, recipe: Recipe) -> Refusal | None:
+        """None if the sender's committed policy wrote just these texts, for this task, by the run's dice."""
+        try:
+            return self._objection(offer, task, system, recipe)
+        except Exception as error:  # A stranger's architecture or patch may raise anything.
+            log.info("cannot check an offer of %s: %r", self.run.manifest.trainer, describe(error))
+            return Refusal.UNVERIFIED
+
+    def _objection(self, offer: Offer, task: Task, system: str | None, recipe: Recipe) -> Refusal | None:
+        run, policy, prompt = self.run, self.versions.policy, unpack_ids(offer.prompt)
+        if offer.chain != run.id or offer.version > run.state.step:
+            raise BadMessage("it is of a version that we do not hold")
+        if offer.policy_hash != run.ledger.commit_of(offer.version).policy_hash:
+            return Refusal.WRONG_WEIGHTS
+        job = job_for(
+            slot_of(offer, recipe.training.seed), prompt, recipe.sampling, run.manifest.model.stop_ids
+        )
+        if not policy.fits(job):
+            return Refusal.MALFORMED
+        if not self._asks(prompt, task, system):
+            return Refusal.WRONG_QUESTION
+        if self.versions.checked != (offer.version, offer.policy_hash) or self.versions.held != offer.version:
+            self.versions.reach_checked(offer.version)
+        finding = check(self._packer, job, offer.completions, self._tolerance)
+        if finding.refusal is not None:
+            return finding.refusal
+        for reply, rollout in zip(offer.replies, finding.rollouts, strict=True):
+            if (reply.text, reply.stopped) != (self._spelling.reply(rollout.sampled_ids), rollout.stopped):
+                return Refusal.MALFORMED
+        return None
+
+    def _asks(self, prompt: tuple[int, ...], task: Task, system: str | None) -> bool:
+        """Whether the prompt holds each of the task's messages in turn, and little else."""
+        said = [task.prompt] if isinstance(task.prompt, str) else [each["content"] for each in task.prompt]
+        room = MAX_FRAME + sum(map(len, [system or "", *said]))
+        if len(prompt) > 4 * room:  # No token is under a byte.
+            return False
+        text, cursor = _bare(self._spelling.reply(prompt)), 0
+        for message in map(_bare, said):
+            if (found := text.find(message, cursor)) < 0:
+                return False
+            cursor = found + len(message)
+        return len(text) <= room
+
+
+def _bare(text: str) -> str:
+    """What tokenizers and templates leave as it is."""
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
