@@ -4,6 +4,7 @@ from collections import deque
 
 import torch
 
+from rollswarm.node.records import Offer
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.report.status import history
 from rollswarm.node.roles.enrolling import open_chain
@@ -94,3 +95,8 @@ def go_round(pupils, offers_of=lambda pupil: pupil.offers):
         for pupil in pupils:
             if pupil is not sender:
                 pupil.hear(sender, offers)
+
+
+def altered(sender, signed, **changes):
+    """An offer with other fields, signed again."""
+    return signed.open(Offer).model_copy(update=changes).sign(sender.identity)

@@ -4,7 +4,7 @@ import asyncio
 import random
 import signal
 import tracemalloc
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import base58
 import msgpack
@@ -13,14 +13,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kit.circle import Pupil
 from kit.machine import Machine
 from kit.runs import OWNER, write_run
 from rollswarm.node import NodeError
 from rollswarm.node.policy.patch import read_patch
 from rollswarm.node.policy.tokenizer import TokenizerFiles
 from rollswarm.node.records import Answer, Batch, Commit, Completion, Dossier, Lease, Order
+from rollswarm.node.records import Offer as Shared
 from rollswarm.node.rollouts.checking import check
 from rollswarm.node.rollouts.protocol import Offer
+from rollswarm.node.rollouts.trust import Trust
 from rollswarm.node.run.chain import Certificate, RunState
 from rollswarm.node.run.invite import Invite
 from rollswarm.node.run.landmark import Landmark
@@ -229,3 +232,23 @@ def test_any_completion_without_a_flaw_can_be_examined(tokens, data):
         assert len(examine(torch.zeros(len(tokens), 32), tokens, proof, dice(b"", [0])[0], 1.0)) == len(
             tokens
         )
+
+
+def test_a_learners_offers(tmp_path, model_folder):
+    """Signed again, so that they get as far as the sender's model. None that is taken says anything new."""
+    run_file = write_run(tmp_path, model_folder, eval={"tasks": 0})
+    with closing(Pupil(run_file, tmp_path / "a", "a")) as sender:
+        sender.step()
+        good, rng, replies = sender.offers[0], random.Random(0), []
+        with closing(Pupil(run_file, tmp_path / "b", "b", sender)) as receiver:
+            picker = receiver.student.picker
+            for body in [*(edit_message(good.body, rng) for _ in range(ROUNDS)), good.body]:
+                signed = Signed(
+                    body=body, signer=sender.id, signature=sender.identity.sign(Shared.signed_bytes(body))
+                )
+                picker.trust = Trust(b"")
+                receiver.hear(sender, [signed])
+                replies += [
+                    each.offer.open(Shared).replies for each in picker.pick(receiver.stalls, receiver.share)
+                ]
+    assert replies == [good.open(Shared).replies]
