@@ -17,7 +17,7 @@ from .bell import Bell
 from .daemon import ROUTING, Daemon, Doors, Stream
 from .dht import Dht
 from .errors import SwarmError, Unreachable
-from .identity import Identity
+from .identity import Identity, check_peer_id
 from .rate import Allowances, Pace
 from .rpc import Gate, Handler, Reply, Request, Rpc, StreamHandler
 from .wire import Document, Signed
@@ -200,7 +200,8 @@ class Transport:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
-        if (task := asyncio.current_task()) is None or not self._has_room_for(peer):
+        task = asyncio.current_task()
+        if task is None or not (_has_our_kind_of_key(peer) and self._has_room_for(peer)):
             writer.transport.abort()
             return
         self._streams.setdefault(peer, {})[task] = whence
@@ -249,6 +250,14 @@ async def open_transport(
         yield transport
     finally:
         await transport._stop()
+
+
+def _has_our_kind_of_key(peer: str) -> bool:
+    """libp2p lets in RSA and other keys too, whose ids no message of ours can hold."""
+    try:
+        return bool(check_peer_id(peer))
+    except ValueError:
+        return False
 
 
 def _raise_file_limit() -> int:

@@ -1,12 +1,16 @@
 import asyncio
 import signal
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from kit.nodes import eventually
 from rollswarm.swarm import rpc, transport
 from rollswarm.swarm.address import Address
+from rollswarm.swarm.daemon import Daemon, Doors
 from rollswarm.swarm.errors import BadMessage, Refused, SwarmError, Unreachable
 from rollswarm.swarm.identity import Identity
 from rollswarm.swarm.rate import Allowances
@@ -45,6 +49,20 @@ async def test_a_handler_learns_who_calls_by_the_id_that_our_key_gives(pair):
     server, client = pair
     assert server.addresses[0].peer == server.id
     assert (await client.call(server.id, ECHO, Text(text="hi"))).text == f"{client.id} hi"
+
+
+async def test_a_caller_with_another_kind_of_key_reaches_no_handler(pair):
+    server, _ = pair
+    key = rsa.generate_private_key(65537, 2048)
+    data = key.private_bytes(Encoding.DER, PrivateFormat.TraditionalOpenSSL, NoEncryption())
+    in_libp2ps_format = b"\x08\x00\x12" + bytes([len(data) & 0x7F | 0x80, len(data) >> 7]) + data
+    daemon = await Daemon.start(SimpleNamespace(to_bytes=lambda: in_libp2ps_format), Doors())
+    try:
+        await daemon.connect(server.id, server.addresses)
+        with pytest.raises(Unreachable, match="hung up"):
+            await ECHO.ask(*await daemon.open_stream(server.id, ECHO.protocol), Text(text="hi"))
+    finally:
+        await daemon.stop()
 
 
 async def test_each_failure_has_its_type_and_the_server_lives_on(pair, monkeypatch):
