@@ -14,7 +14,7 @@ from ...swarm.wire import Signed
 from ..errors import FolderInUse, NodeError, Transient
 from ..records import Commit, Order, OrderKind, Role
 from ..report.activity import Activity
-from ..report.metrics import rewrite_metrics
+from ..report.metrics import rewrite_metrics, stamped
 from ..report.status import history
 from ..run.best import resolve_step
 from ..run.chain import Certificate, RunState
@@ -215,6 +215,7 @@ def _commit_offline(folder: Folder, owner: Identity, sign: Sign) -> Commit | Non
             from .offline import patch_back
 
             commit = state.restored(signed, patch_back(run, step), run.ledger.commit_of(step).policy_hash)
+            commit = commit.model_copy(update={"metrics": stamped(commit.metrics)})
         if node.id not in commit.voters:
             raise NodeError(
                 "The other trainers must hear of that from this one. Start it, and then revoke it."

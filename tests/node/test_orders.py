@@ -148,6 +148,7 @@ async def test_a_finished_run_is_rolled_back_in_its_folder_and_passes_its_audit(
     run.ledger.refresh()
     assert run.state.ended and (made.step, made.policy_hash) == (5, run.ledger.commit_of(2).policy_hash)
     assert [line.get("rolled_back_to") for line in metrics(folder.path)] == [None, None, None, 0, None, 2]
+    assert "committed_at" in made.metrics
     assert "a rollback to the weights of step 2" in model_card(run, 5, adapter=False)
     found = await auditing.audit(folder, None, None, Compute("cpu", 1), Activity())
     assert (found.versions, found.rollouts) == ([0, 1, 2, 3, 4, 5], [1, 2, 4])
