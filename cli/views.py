@@ -54,7 +54,7 @@ def peers_table(
         table.add_row(
             plain(peer.id if full_ids else short_id(peer.id)),
             plain(f"{role} ({label})" if label else role),
-            plain(str(peer.accepted) if peer.role == "worker" or peer.accepted else ""),
+            plain(str(peer.accepted) if peer.role != "trainer" or peer.accepted else ""),
             plain(refused, "yellow"),
         )
     if most is not None and len(peers) > most:
@@ -68,6 +68,15 @@ def status_view(status: Status, activity: Activity) -> RenderableType:
     facts.add_column(overflow="fold")
     facts.add_row("run", status.run_id)
     facts.add_row("model", plain(status.model))
+    if status.mode == "share":
+        facts.add_row("learner", f"{status.peers[0].id}; every figure here is of its chain")
+        is_checked = status.accept == "verified"
+        taken = (
+            "only with their proofs checked"
+            if is_checked
+            else 'UNVERIFIED: accept = "signed" checks no proof'
+        )
+        facts.add_row("shared groups", plain(taken, "" if is_checked else "yellow"))
     marks = (
         ", ended" * status.finished + ", paused by the owner" * status.paused + ", private" * status.private
     )
@@ -92,7 +101,8 @@ def live_view(activity: Activity) -> RenderableType:
     if status is not None:
         steps = plain(f"{status.step} of {status.steps} steps")
         network = plain(f"  network: {activity.connection}" if activity.connection else "", "dim")
-        bars.add_row(ProgressBar(status.steps, status.step, 24), steps + network)
+        unchecked = plain("  shared groups are unverified" * (status.accept == "signed"), "yellow")
+        bars.add_row(ProgressBar(status.steps, status.step, 24), steps + network + unchecked)
     elapsed = Text(f"  {duration(time.monotonic() - doing.since)}", "dim")
     bars.add_row(ProgressBar(doing.total, doing.done, 24), plain(doing_line(doing)) + elapsed)
     return bars if status is None else Group("", peers_table(status, activity, most=8), "", bars)

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Security
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response, Security
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ...node.errors import NodeError
 from ...node.records import OrderKind
 from ...node.report import panels
+from ...node.roles.archive import Unavailable
 from ...node.roles.vantage import Vantage
 
 _MOST = 1 << 48
@@ -57,28 +58,38 @@ class Done(BaseModel):
 router = APIRouter(prefix="/api/v1", generate_unique_id_function=lambda route: route.name)
 
 
-@router.get("/overview")
-def overview(view: View, private: Private) -> panels.Overview:
+def _sent(panel: panels.Panel) -> Response:
+    return Response(panel.encoded, media_type="application/json")
+
+
+@router.get("/overview", response_model=panels.Overview)
+def overview(view: View, private: Private) -> Response:
     """The run's health, alerts and totals."""
-    return view.overview(private=private)
+    return _sent(view.overview(private=private))
 
 
-@router.get("/series")
-def series(view: View) -> panels.Series:
+@router.get("/series", response_model=panels.Series)
+def series(view: View) -> Response:
     """Each metric over the whole run, averaged down to a chart's width."""
-    return view.series()
+    return _sent(view.series())
 
 
-@router.get("/peers")
-def peers(view: View, private: Private) -> panels.Peers:
+@router.get("/peers", response_model=panels.Peers)
+def peers(view: View, private: Private) -> Response:
     """Every peer's condition and contribution."""
-    return view.peers(private=private)
+    return _sent(view.peers(private=private))
 
 
-@router.get("/trainers")
-def trainers(view: View, private: Private) -> panels.Trainers:
+@router.get("/trainers", response_model=panels.Trainers)
+def trainers(view: View, private: Private) -> Response:
     """The quorum, a step's time, and the spread of the newest version."""
-    return view.trainers(private=private)
+    return _sent(view.trainers(private=private))
+
+
+@router.get("/learners", response_model=panels.Learners)
+def learners(view: View) -> Response:
+    """A share run's learners, and the groups that flow between them. Any other run has none."""
+    return _sent(view.learners())
 
 
 @router.get("/groups", dependencies=[Depends(_may_read_rollouts)])
@@ -98,7 +109,7 @@ async def transcript(view: View, step: Number, index: Number) -> panels.Transcri
     """One group, with the verdict's evidence token by token."""
     try:
         return await view.archive.transcript(step, index)
-    except NodeError as error:
+    except Unavailable as error:
         raise HTTPException(404, str(error)) from None
 
 

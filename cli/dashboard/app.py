@@ -34,6 +34,7 @@ def application(access: Access) -> FastAPI:
     for kind in EXPECTED:
         app.add_exception_handler(kind, _failed)
 
+    @app.head("/", include_in_schema=False)
     @app.get("/", include_in_schema=False)
     async def index() -> Response:
         return FileResponse(_STATIC / "index.html")
@@ -42,9 +43,10 @@ def application(access: Access) -> FastAPI:
     async def charts() -> Response:
         return FileResponse(plotly, headers={"Cache-Control": "max-age=86400"})
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", operation_id="healthz", responses={503: {"model": Health}})
     def healthz(response: Response) -> Health:
-        """503 if the run is stalled, its node is stopped, or no trainer answers."""
+        """503 if the run is stalled, its node is stopped, or nobody who trains it answers."""
         if app.state.vantage is None:
             return Health(state="starting", sentence="The node is starting.")
         health = app.state.vantage.overview(private=False).health

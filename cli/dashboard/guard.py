@@ -14,7 +14,11 @@ from ...swarm.rate import Allowances
 
 MAX_BODY_BYTES = 4096
 REQUESTS_A_SECOND, BURST = 50, 500
-"""For all viewers without the token together, so that they cannot starve the node that serves them."""
+"""For all viewers without the token together, so that they cannot starve the node that serves them.
+
+The API has one such allowance and monitors another, so that no crowd of viewers fails a health check.
+"""
+_MONITORS = ("/healthz", "/metrics")
 
 _HEADERS = {
     # Plotly styles its charts inline.
@@ -79,7 +83,9 @@ class Guard:
             return 403, "This dashboard does not answer to that name. Start it with --allow-host NAME."
         if origin is not None and origin.partition("://")[2] != host:
             return 403, "A page from another origin may not use this dashboard."
-        if not (private or self._allowances.take("")):
+        path = scope["path"]
+        allowance = "api" if path.startswith("/api/") else "monitors" if path in _MONITORS else None
+        if allowance and not (private or self._allowances.take(allowance)):
             return 429, f"The public view answers {REQUESTS_A_SECOND} requests a second. Try again soon."
         # A proxy's own login may leave another scheme in the header.
         if not private and headers.get("authorization", "").lower().startswith("bearer"):

@@ -27,6 +27,7 @@ class Figures(Collector):
             ("paused", "Whether the owner has paused the run.", now.paused),
             ("finished", "Whether the run has ended.", now.finished),
             ("quorum", "Whether enough trainers answer.", view.trainers(private=False).has_quorum),
+            ("learners", "How many are at work in a share run.", now.sharing and now.sharing.learners),
             ("step", "The last committed step.", now.step),
             ("planned_steps", "The step at which the run ends.", now.steps),
             ("last_step_age_seconds", "The time since the last step.", now.seconds_since_step),
@@ -38,6 +39,9 @@ class Figures(Collector):
             if value is not None:
                 yield GaugeMetricFamily(f"rollswarm_{name}", text, value)
         yield CounterMetricFamily("rollswarm_accepted_groups", "Groups trained on.", now.accepted)
+        if now.sharing is not None:
+            taken = now.sharing.shared_groups
+            yield CounterMetricFamily("rollswarm_shared_groups", "Those taken from other learners.", taken)
         yield CounterMetricFamily("rollswarm_patch_bytes", "The size of all patches.", now.patch_bytes)
         yield _by("reason", CounterMetricFamily, "rejected_groups", "Groups refused.", now.rejected)
         conditions = Counter(peer.condition for peer in peers)

@@ -1,7 +1,7 @@
 """What is wrong with a run and what to do about it. No text here holds an address, a path or a name."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 
 from ...swarm.identity import short_id
@@ -26,12 +26,15 @@ def alerts(scene: Scene) -> list[Alert]:
     """The gravest first. A finished run has none, and a paused one only those that bar its way back."""
     if scene.status.finished:
         return []
-    rules = [_no_quorum, _filling_disk]
+    rules = [_no_quorum, filling_disk]
     if not scene.status.paused:
-        rules += [_no_step, _failing_reward, _no_signal, _refusals, _late_worker]
-    return sorted(
-        (each for rule in rules for each in rule(scene)), key=lambda each: each.severity != "critical"
-    )
+        rules += [_no_step, failing_reward, no_signal, _refusals, _late_worker]
+    return raised_by(rules, scene)
+
+
+def raised_by(rules: Iterable[Callable[[Scene], Iterator[Alert]]], scene: Scene) -> list[Alert]:
+    found = (each for rule in rules for each in rule(scene))
+    return sorted(found, key=lambda each: each.severity != "critical")
 
 
 def health(scene: Scene, alerts: Sequence[Alert]) -> Health:
@@ -41,15 +44,19 @@ def health(scene: Scene, alerts: Sequence[Alert]) -> Health:
         return Health(state="finished", sentence=f"The run has finished, at step {status.step:,}.")
     if sightings is None:
         return Health(state="stopped", sentence=f"This node is not running; its ledger ends at {place}.")
-    if (workers := sightings.workers_at_work) is None:
+    if (workers := sightings.workers_at_work) is None and not sightings.busy:
         return Health(state="unknown", sentence=f"No trainer answers this node; its ledger ends at {place}.")
     if stall := next((each for each in alerts if each.kind in ("no_quorum", "no_step")), None):
-        return Health(state="stalled", sentence=f"Stalled at {place}: {_clause(stall)}")
+        return Health(state="stalled", sentence=f"Stalled at {place}: {clause(stall)}")
     if status.paused:
         return Health(state="paused", sentence=f"The owner has paused the run at {place}.")
     # One late volunteer is no trouble of the run's.
     if trouble := next((each for each in alerts if each.kind != "late_worker"), None):
-        return Health(state="troubled", sentence=f"At {place}, but {_clause(trouble)}")
+        return Health(state="troubled", sentence=f"At {place}, but {clause(trouble)}")
+    if workers is None:
+        return Health(
+            state="training", sentence=f"At {place}. The trainers are too busy to report to this node."
+        )
     workers = workers or len(just_credited(scene))
     crew = f"{workers:,} worker{'s' * (workers != 1)}"
     if not status.step:
@@ -57,12 +64,15 @@ def health(scene: Scene, alerts: Sequence[Alert]) -> Health:
         return Health(state="starting", sentence=f"Starting: {stage}.")
     if not workers:
         return Health(state="troubled", sentence=f"At {place}, but no worker is at work.")
-    pace = seconds_a_step(scene) if status.step > 1 else None
-    every = "" if pace is None else f", a step every {f'{pace:.1f} s' if pace < 10 else duration(pace)}"
-    return Health(state="training", sentence=f"Training: {place}, with {crew}{every}.")
+    return Health(state="training", sentence=f"Training: {place}, with {crew}{pace_words(scene)}.")
 
 
-def _clause(alert: Alert) -> str:
+def pace_words(scene: Scene) -> str:
+    pace = seconds_a_step(scene) if scene.status.step > 1 else None
+    return "" if pace is None else f", a step every {f'{pace:.1f} s' if pace < 10 else duration(pace)}"
+
+
+def clause(alert: Alert) -> str:
     return alert.text[0].lower() + alert.text[1:]
 
 
@@ -81,17 +91,20 @@ def _no_step(scene: Scene) -> Iterator[Alert]:
     sightings, waited, pace = scene.sightings, seconds_waited(scene), seconds_a_step(scene)
     if sightings is None or waited is None or sightings.has_quorum is False:
         return
-    if not (sightings.reports or sightings.silent):  # We have only begun to ask.
+    if not (sightings.reports or sightings.silent or sightings.busy):  # We have only begun to ask.
         return
     reports = sorted(sightings.reports.values(), key=lambda each: not each.leads)
     doing = reports[0].doing if reports else None
     evaluation = max((each.metrics.get("time/evaluating", 0) for each in scene.recent), default=0)
     patience = max(STALL_STEPS * (pace or 0), LEAST_STALL)
-    if pace is None or doing in (EVALUATING, CATCHING_UP):
+    is_unheard = bool(sightings.busy) and not reports  # For all we know, it is evaluating.
+    if pace is None or doing in (EVALUATING, CATCHING_UP) or is_unheard:
         patience = max(patience + 2 * evaluation, LONG_STALL)
     if waited <= patience:
         return
-    if not reports:
+    if is_unheard:
+        cause, remedy = "the trainers are too busy to say why", "Read a trainer's screen and its node.log."
+    elif not reports:
         cause, remedy = "no trainer answers", "Check that a trainer is running, and this machine's network."
     elif not sightings.workers_at_work:
         cause = "no worker is at work"
@@ -107,9 +120,11 @@ def _no_step(scene: Scene) -> Iterator[Alert]:
     yield Alert(kind="no_step", severity="critical", text=text, remedy=remedy)
 
 
-def _no_signal(scene: Scene) -> Iterator[Alert]:
+def no_signal(scene: Scene) -> Iterator[Alert]:
     steps = [each.metrics for each in steps_of(scene) if "flat_share" in each.metrics][-FLAT_STEPS:]
     if len(steps) < FLAT_STEPS or (share := fmean(each["flat_share"] for each in steps)) < FLAT_SHARE:
+        return
+    if any(each.get("shared_groups") for each in steps):  # Those are never flat.
         return
     if fmean(each.get("truncated_share", 0) for each in steps) > 0.5:
         remedy = "Most completions are cut off, so raise sampling.max_tokens."
@@ -117,6 +132,10 @@ def _no_signal(scene: Scene) -> Iterator[Alert]:
         remedy = (
             "The tasks may be too hard or too easy: change them, give partial credit, "
             "or raise sampling.group_size or training.refills."
+        )
+    if scene.learner:
+        remedy = (
+            "The run's tasks may be too hard or too easy for this model, and a share run cannot change them."
         )
     yield Alert(
         kind="no_signal",
@@ -127,7 +146,7 @@ def _no_signal(scene: Scene) -> Iterator[Alert]:
     )
 
 
-def _failing_reward(scene: Scene) -> Iterator[Alert]:
+def failing_reward(scene: Scene) -> Iterator[Alert]:
     steps = [each.metrics for each in steps_of(scene)[-REWARD_STEPS:]]
     failures = sum(each.get("reward_failures", 0) for each in steps)
     unscored = sum(each.get("invalid_rewards", 0) for each in steps)
@@ -136,13 +155,18 @@ def _failing_reward(scene: Scene) -> Iterator[Alert]:
     is_steady = sum(bool(each.get("reward_failures")) for each in steps) > 1
     if is_steady or share >= UNSCORED_SHARE:
         failed = f"failed on {failures:,.0f} group(s)" if failures else "gave no valid score"
+        whose = "learner's" if scene.learner else "trainer's"
+        mending = (
+            "Every learner must have the same rewards, so a mended one takes a new run."
+            if scene.learner
+            else "Mend it, try it with `rollswarm check RUN.toml`, and start `train` again."
+        )
         yield Alert(
             kind="failing_reward",
             severity="critical" if share >= GRAVE_UNSCORED_SHARE else "warning",
             text=f"A reward function {failed} in the last {len(steps)} step(s), "
             f"and {share:.0%} of the rollouts went unscored.",
-            remedy="The trainer's screen and its node.log name the function and any error. Mend it, try it "
-            "with `rollswarm check RUN.toml`, and start `train` again.",
+            remedy=f"The {whose} screen and its node.log name the function and any error. {mending}",
         )
 
 
@@ -196,7 +220,7 @@ def _late_worker(scene: Scene) -> Iterator[Alert]:
         )
 
 
-def _filling_disk(scene: Scene) -> Iterator[Alert]:
+def filling_disk(scene: Scene) -> Iterator[Alert]:
     status, reports = scene.status, scene.sightings.reports if scene.sightings else {}
     disks: dict[str | None, Disk] = {peer: each.disk for peer, each in reports.items() if each.disk}
     if scene.disk is not None:
@@ -207,9 +231,8 @@ def _filling_disk(scene: Scene) -> Iterator[Alert]:
     written = [sum(blob.size for blob in (each.patch, each.batch) if blob) for each in steps]
     ahead = 0 if status.paused or not pace else min(status.steps - status.step, DISK_HORIZON / pace)
     for peer, disk in disks.items():
-        growth = (
-            ahead * fmean(written or [0]) if peer else 0
-        )  # A worker keeps within the disk that it stated.
+        # A worker keeps within the disk that it stated.
+        growth = ahead * fmean(written or [0]) if peer or scene.learner else 0
         if disk.free < (wanted := disk.needed + growth + LOW_DISK):
             whose = f"Trainer {short_id(peer)}" if peer else "This node"
             yield Alert(

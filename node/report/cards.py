@@ -1,18 +1,22 @@
 """What a learner says of itself, to other learners and to dashboards. Its chain can prove the figures."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from ...swarm.rpc import Rpc
 from ...swarm.wire import KIB, Count, Hash, Message
-from ..records import CommitKind, Contribution
+from ..records import Contribution
 from ..run.folder import Run
 from ..run.profile import Profile
 from ..run.sync import ManifestRequest
 from .series import totals
+from .status import public_name
 
 MAX_SENDERS = 64
+MAX_LEARNERS = 128
+"""That one dashboard asks for their cards, and shows."""
 
 
 class Card(Message):
@@ -29,25 +33,40 @@ class Card(Message):
     senders: Annotated[tuple[Contribution, ...], Field(max_length=MAX_SENDERS)]
     """What it has taken and refused of others' groups in all, those that gave most first."""
 
+    @property
+    def is_done(self) -> bool:
+        return self.finished or self.step >= self.steps
+
     @classmethod
     def of(cls, run: Run, profile: Profile) -> Self:
-        state, model = run.state, run.manifest.model
+        state, figures = run.state, totals(run)
         assert state.recipe.share is not None, "only a learner has a card"
         others = (each for each in run.ledger.credit() if each.peer != run.manifest.trainer)
-        last = run.ledger.recent(1, CommitKind.TRAIN)
         return cls(
             chain=run.id,
-            model=model.name.rstrip("/").rpartition("/")[2] if model.is_local else model.name,
+            model=public_name(run.manifest.model),
             profile=profile,
             accept=state.recipe.share.accept,
             step=max(state.step, 0),
             steps=state.recipe.training.steps,
             finished=state.ended,
-            reward=last[0].metrics.get("reward") if last else None,
-            eval_reward=totals(run).eval_reward,
+            reward=figures.reward,
+            eval_reward=figures.eval_reward,
             senders=tuple(sorted(others, key=lambda each: -each.accepted)[:MAX_SENDERS]),
         )
 
 
 CARD = Rpc("card", ManifestRequest, Card, max_reply=64 * KIB)
 """The request names the share run."""
+
+
+@dataclass(frozen=True)
+class Heard:
+    """A learner's last card, timed by our own stopwatch."""
+
+    card: Card
+    age: float = 0.0
+    waited: float = 0.0
+    """For its next step, while it has answered."""
+    has_stepped: bool = False
+    """Whether it has made a step since it began to answer. Until then it may be replaying old ones."""

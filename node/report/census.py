@@ -8,7 +8,7 @@ from .scene import Scene
 from .sightings import Sightings
 from .status import Peer
 
-REASONS = {
+REASONS: dict[str, str] = {
     Refusal.WRONG_WEIGHTS: (
         "The proof does not match the leased version: the model was quantized, altered or another version, "
         "or the hardware errs. This counts against the peer. `rollswarm doctor INVITE` tests a machine."
@@ -33,6 +33,21 @@ REASONS = {
     Refusal.BANNED: "The peer was banned, or lost its admission, before this work was trained on.",
 }
 _STRANGE_REASON = "A reason that this version of rollswarm does not know."
+OTHER = "other"
+_SHUNS = "The taker hears no more from that sender."
+OFFER_REASONS: dict[str, str] = {
+    Refusal.WRONG_WEIGHTS: f"The proof does not match the sender's committed weights. {_SHUNS}",
+    Refusal.WRONG_DICE: f"A token was not the one that the run's dice draw. {_SHUNS}",
+    Refusal.MALFORMED: f"The offer is not well formed, or its text is not what its tokens spell. {_SHUNS}",
+    Refusal.INCONCLUSIVE: "The proof was just outside the tolerances, as honest arithmetic is now and then.",
+    Refusal.UNVERIFIED: "The taker could not run the sender's model at that version, to check the proof.",
+    Refusal.WRONG_QUESTION: "The sender's prompt does not hold the task that it names, or holds much else.",
+    Refusal.DUPLICATE: "The taker had seen the same replies to that task already.",
+    Refusal.UNUSABLE: "The task does not fit the taker's model.",
+    Refusal.FLAT: "By the taker's own scoring all its rewards were equal, so it had nothing to teach.",
+    Refusal.UNLIKELY: "The taker's own model would hardly have written the replies that it had to teach.",
+    OTHER: _STRANGE_REASON,
+}
 
 
 def census(scene: Scene, *, private: bool) -> Peers:
@@ -41,6 +56,7 @@ def census(scene: Scene, *, private: bool) -> Peers:
     in_ledger, total = {each.id for each in peers}, sum(each.accepted for each in peers)
     live = [*sightings.workers, *([sightings.me] if sightings.me and sightings.profile else [])]
     newcomers = [Peer(each, "worker", 0, {}) for each in dict.fromkeys(live) if each not in in_ledger]
+    newcomers += [Peer(each, "learner", 0, {}) for each in sightings.learners if each not in in_ledger]
 
     def row(peer: Peer) -> PeerRow:
         condition, why = conditions.of(peer)
@@ -49,6 +65,8 @@ def census(scene: Scene, *, private: bool) -> Peers:
         seen_by = [trainer for trainer, each in seen.items() if each.is_in_touch]
         if peer.role == "trainer":
             silences, seen_by = [0.0] if sightings.is_reachable(peer.id) else [], sightings.hearing(peer.id)
+        elif peer.id in sightings.learners:
+            silences = [sightings.learners[peer.id].age]
         return PeerRow(
             id=peer.id,
             role=peer.role,
@@ -60,7 +78,7 @@ def census(scene: Scene, *, private: bool) -> Peers:
             banned=peer.banned,
             admitted=peer.admitted,
             voter=peer.voter,
-            claims=_claims(_profile_of(peer.id, sightings)),
+            claims=claims_of(_profile_of(peer.id, sightings)),
             seconds_a_group=seconds_a_group(seen.values()),
             seconds_since_seen=min(silences, default=None),
             seen_by=seen_by,
@@ -68,11 +86,13 @@ def census(scene: Scene, *, private: bool) -> Peers:
         )
 
     given = {reason: _STRANGE_REASON for each in peers for reason in each.rejected}
-    reasons = given | {reason.value: words for reason, words in REASONS.items()}
+    reasons = given | (OFFER_REASONS if scene.learner else REASONS)
     return Peers(peers=[*map(row, peers), *map(row, newcomers)], reasons=reasons)
 
 
 def _profile_of(peer: str, sightings: Sightings) -> Profile | None:
+    if peer in sightings.learners:
+        return sightings.learners[peer].card.profile
     if peer in sightings.reports:
         return sightings.reports[peer].profile
     if peer == sightings.me and sightings.profile is not None:
@@ -80,7 +100,7 @@ def _profile_of(peer: str, sightings: Sightings) -> Profile | None:
     return freshest(sightings.workers[peer].values()).profile if peer in sightings.workers else None
 
 
-def _claims(profile: Profile | None) -> Claims:
+def claims_of(profile: Profile | None) -> Claims:
     if profile is None:
         return Claims()
     return Claims(

@@ -70,7 +70,26 @@ class Conditions:
         self._usual = median_low([each for each in paces if each is not None] or [0.0])
 
     def of(self, peer: Peer) -> Judgement:
+        if peer.role == "learner":
+            return self._of_learner(peer)
         return self._of_trainer(peer) if peer.role == "trainer" else self._of_worker(peer)
+
+    def _of_learner(self, peer: Peer) -> Judgement:
+        """Only our own ledger can call one dishonest: a card may slander."""
+        sightings, heard = self._sightings, self._sightings.learners.get(peer.id)
+        if failed := next(filter(peer.rejected.get, CHEATING), None):
+            return Condition.DISHONEST, f"An offer of its was false ({_spelt(failed)}), so no more are taken."
+        is_ours = peer.id == self._status.peers[0].id
+        if self._status.finished if is_ours else heard and heard.card.is_done:
+            return Condition.IDLE, "It has taken all its steps."
+        if peer.id in sightings.silent:
+            return Condition.UNREACHABLE, "It does not answer this node."
+        if heard is not None:
+            return Condition.WORKING, "It answers, and has steps left to take."
+        return (
+            Condition.UNKNOWN,
+            "It has not been asked yet." if sightings.me else "This node is not running.",
+        )
 
     def _of_trainer(self, peer: Peer) -> Judgement:
         sightings, report = self._sightings, self._sightings.reports.get(peer.id)
@@ -81,6 +100,8 @@ class Conditions:
             return Condition.UNREACHABLE, f"It does not answer this node{nor}."
         if self._status.paused:
             return Condition.IDLE, "The run is paused."
+        if report is None and peer.id in sightings.busy:
+            return Condition.WORKING, "It answers, but too many ask it for reports."
         if report is None:
             return Condition.WORKING, "The other trainers hear it, though this node does not."
         if not report.has_quorum:

@@ -2,23 +2,24 @@
 
 from collections import Counter
 
-from .alerts import alerts, health
-from .panels import Overview, Viewer
+from . import alerts, share_alerts
+from .panels import Overview, Sharing, Viewer
 from .scene import Scene
 from .series import Totals
 from .tempo import seconds_a_step, seconds_since_step
 
 
 def overview(scene: Scene, totals: Totals, viewer: Viewer) -> Overview:
-    status, raised, pace = scene.status, alerts(scene), seconds_a_step(scene)
-    wellness, rejected = health(scene, raised), Counter[str]()
+    rules = share_alerts if scene.learner else alerts
+    status, raised, pace = scene.status, rules.alerts(scene), seconds_a_step(scene)
+    wellness, rejected = rules.health(scene, raised), Counter[str]()
     for peer in status.peers:
         rejected.update(peer.rejected)
     is_moving = wellness.state in ("training", "troubled")
-    rewards = (each.metrics["reward"] for each in reversed(scene.recent) if "reward" in each.metrics)
     return Overview(
         run_id=status.run_id,
         model=status.model,
+        sharing=_sharing(scene),
         health=wellness,
         alerts=raised,
         viewer=viewer,
@@ -30,7 +31,7 @@ def overview(scene: Scene, totals: Totals, viewer: Viewer) -> Overview:
         finished=status.finished,
         seconds_since_step=seconds_since_step(scene),
         seconds_left=pace * max(status.steps - status.step, 0) if pace and is_moving else None,
-        reward=next(rewards, None),
+        reward=totals.reward,
         eval_reward=totals.eval_reward,
         base_eval_reward=totals.base_eval_reward,
         tokens_per_second=totals.tokens_per_second,
@@ -39,4 +40,17 @@ def overview(scene: Scene, totals: Totals, viewer: Viewer) -> Overview:
         rejected=dict(rejected),
         patch_bytes=totals.patch_bytes,
         bytes_saved=totals.bytes_saved,
+    )
+
+
+def _sharing(scene: Scene) -> Sharing | None:
+    if scene.learner is None:
+        return None
+    own, *others = scene.status.peers
+    return Sharing(
+        learner=own.id,
+        accept=scene.status.accept,
+        learners=scene.sightings and len(scene.sightings.learners_at_work),
+        own_groups=own.accepted,
+        shared_groups=sum(each.accepted for each in others),
     )

@@ -1,9 +1,12 @@
 """What a dashboard shows, as its JSON API gives it. Every string may hold a peer's text."""
 
 from enum import StrEnum
+from functools import cached_property
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
+
+Accept = Literal["verified", "signed"]
 
 
 class Panel(BaseModel):
@@ -11,10 +14,15 @@ class Panel(BaseModel):
         frozen=True, use_attribute_docstrings=True, json_schema_serialization_defaults_required=True
     )
 
+    @cached_property
+    def encoded(self) -> bytes:
+        """Its JSON, made once for all who ask."""
+        return self.model_dump_json().encode()
+
 
 class Health(Panel):
     state: Literal["training", "starting", "paused", "finished", "stopped", "troubled", "stalled", "unknown"]
-    """`stopped`: the folder's node is not running. `unknown`: no trainer answers."""
+    """`stopped`: the folder's node is not running. `unknown`: no trainer answers, or not the learner."""
     sentence: str
 
     @property
@@ -24,7 +32,15 @@ class Health(Panel):
 
 class Alert(Panel):
     kind: Literal[
-        "no_step", "no_quorum", "no_signal", "failing_reward", "refusals", "late_worker", "filling_disk"
+        "no_step",
+        "no_quorum",
+        "no_signal",
+        "failing_reward",
+        "refusals",
+        "late_worker",
+        "filling_disk",
+        "unverified",
+        "no_sharing",
     ]
     severity: Literal["warning", "critical"]
     text: str
@@ -42,9 +58,22 @@ class Viewer(Panel):
     """What the controls lack."""
 
 
+class Sharing(Panel):
+    learner: str
+    """Whose chain the dashboard reads: the folder's learner, or by invite the founder."""
+    accept: Accept
+    """`signed` means that it checks no proofs."""
+    learners: int | None
+    """How many are at work, itself among them. None if this node is not in the swarm."""
+    own_groups: int
+    shared_groups: int
+
+
 class Overview(Panel):
     run_id: str
     model: str
+    sharing: Sharing | None
+    """Of a share run, in which every other figure here is one learner's."""
     health: Health
     alerts: list[Alert]
     viewer: Viewer
@@ -59,7 +88,7 @@ class Overview(Panel):
     seconds_left: float | None
     reward: float | None
     eval_reward: float | None
-    """The newest held-out score."""
+    """The newest held-out score. Like `reward`, it passes over steps that were rolled back."""
     base_eval_reward: float | None
     tokens_per_second: float | None
     workers: int | None
@@ -115,7 +144,7 @@ class Claims(Panel):
 
 class PeerRow(Panel):
     id: str
-    role: Literal["trainer", "worker"]
+    role: Literal["trainer", "worker", "learner"]
     condition: Condition
     why: str
     """The condition's cause, as a sentence."""
@@ -138,6 +167,44 @@ class PeerRow(Panel):
 
 class Peers(Panel):
     peers: list[PeerRow]
+    reasons: dict[str, str]
+    """What each reason for a refusal means."""
+
+
+class LearnerRow(Panel):
+    """From `model` on, it is the learner's own word unless `is_from_ledger`, and None without its card."""
+
+    id: str
+    condition: Condition
+    why: str
+    claims: Claims
+    seconds_since_seen: float | None
+    is_from_ledger: bool
+    model: str | None = None
+    accept: Accept | None = None
+    step: int | None = None
+    steps: int | None = None
+    finished: bool | None = None
+    reward: float | None = None
+    """Of its own groups in its last step."""
+    eval_reward: float | None = None
+
+
+class Flow(Panel):
+    """What one learner did with another's offers, in groups. It is the taker's word, as its row is."""
+
+    taker: str
+    sender: str
+    taken: int
+    refused: dict[str, int]
+
+
+class Learners(Panel):
+    learners: list[LearnerRow]
+    """The one whose ledger this is comes first."""
+    flows: list[Flow]
+    left_out: int
+    """Further learners that the ledger or a card names."""
     reasons: dict[str, str]
     """What each reason for a refusal means."""
 
@@ -189,6 +256,8 @@ class GroupRow(Panel):
     reward: float | None
     """Their mean."""
     use: Literal["learned", "flat", "replaced", "left_out"]
+    is_shared: bool
+    """Whether another learner wrote it. Then `worker` and `version` are that sender's."""
 
 
 class Groups(Panel):
@@ -229,7 +298,9 @@ class Transcript(Panel):
     prompt: str
     samples: list[Sample]
     verdict: str
-    """`accepted`, or a refusal's reason."""
+    """`accepted`; `unverified` for a shared group that was taken unchecked; or a refusal's reason."""
+    is_shared: bool = False
+    """Then it is in this learner's tokens, and has no evidence but this learner's log-probabilities."""
     logit_error: float | None
     least_lead: float | None
     tolerances: dict[str, float]

@@ -49,10 +49,14 @@ def trainers(scene: Scene, *, private: bool) -> Trainers:
 
 def quorum_words(scene: Scene) -> str:
     sightings, voters = scene.sightings, [each.id for each in scene.status.peers if each.voter]
+    if scene.learner:
+        return "A share run has no trainers, and needs no quorum."
     if scene.status.finished:
         return "The run has ended, and needs no quorum."
     if sightings is None:
         return "This node is not running, so it cannot tell whether there is a quorum."
+    if sightings.has_quorum is None and sightings.busy:
+        return "The trainers are too busy to tell this node whether there is a quorum."
     if sightings.has_quorum is None:
         return "No trainer answers this node, so it cannot tell whether there is a quorum."
     absent = [short_id(each) for each in voters if not sightings.is_reachable(each)]
@@ -83,5 +87,5 @@ def _step_seconds(scene: Scene) -> dict[str, float]:
     chores = {name.removeprefix("time/"): fmean(each.get(name, 0) for each in steps) for name in names}
     if seconds := [each["seconds"] for each in steps if "seconds" in each]:
         within = sum(spent for chore, spent in chores.items() if chore not in ("evaluating", "saving"))
-        chores["waiting"] = max(fmean(seconds) - within, 0.0)
+        chores["other" if scene.learner else "waiting"] = max(fmean(seconds) - within, 0.0)
     return chores

@@ -12,6 +12,7 @@ from .panels import Line, Series
 RECENT_STEPS = 20
 _MAX_SPLITS = 4096
 """Of spans, in the search for the true steps of rare figures."""
+_MAX_ROLLBACKS = 600
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Totals:
     """For one worker, against downloading each version after the first whole."""
     base_eval_reward: float | None
     eval_reward: float | None
-    """The newest."""
+    reward: float | None
+    """Each is the newest on the way to the present weights, and so never of a step that was rolled back."""
     tokens_per_second: float | None
     """Over the last `RECENT_STEPS` steps."""
 
@@ -43,27 +45,30 @@ def series(run: Run, points: int = 600) -> Series:
     if rates:
         steps = [steps // count for (count, _, steps), _ in rates]
         lines["tokens_per_second"] = Line(steps=steps, values=[rate for _, rate in rates])
-    rollbacks = {
-        commit.step: int(commit.metrics[ROLLED_BACK_TO])
-        for commit in run.ledger.recent(points, CommitKind.ROLLBACK)
-        if ROLLED_BACK_TO in commit.metrics
-    }
-    return Series(stride=stride, lines=lines, rollbacks=rollbacks)
+    return Series(stride=stride, lines=lines, rollbacks=_rollbacks(run, points))
 
 
 def totals(run: Run) -> Totals:
     rollup, length = run.ledger.rollup, run.state.step + 1
-    spans = {span: rollup.over(span) for span in cover(0, length)}
-    patches, patch_bytes, _ = merge(spans.values()).get("patch_bytes", (0, 0.0, 0))
-    examined = [span for span, sums in spans.items() if "eval_reward" in sums]
+    patches, patch_bytes, _ = merge(map(rollup.over, cover(0, length))).get("patch_bytes", (0, 0.0, 0))
+    rollbacks = _rollbacks(run, _MAX_ROLLBACKS)
     recent = rollup.read(Span(max(length - RECENT_STEPS, 0), 1), RECENT_STEPS)
     return Totals(
         patch_bytes=int(patch_bytes),
         bytes_saved=max(patches * run.manifest.model.start.size - int(patch_bytes), 0),
-        base_eval_reward=_newest(rollup, Span(0, 1), "eval_reward"),
-        eval_reward=_newest(rollup, examined[-1], "eval_reward") if examined else None,
+        base_eval_reward=_inherited(rollup, "eval_reward", 0, {}),
+        eval_reward=_inherited(rollup, "eval_reward", length - 1, rollbacks),
+        reward=_inherited(rollup, "reward", length - 1, rollbacks),
         tokens_per_second=_rate(merge(recent)),
     )
+
+
+def _rollbacks(run: Run, most: int) -> dict[int, int]:
+    return {
+        commit.step: int(commit.metrics[ROLLED_BACK_TO])
+        for commit in run.ledger.recent(most, CommitKind.ROLLBACK)
+        if ROLLED_BACK_TO in commit.metrics
+    }
 
 
 def _split(rollup: Rollup, spans: dict[Span, Sums], names: set[str]) -> Iterator[Sums]:
@@ -92,9 +97,21 @@ def _rate(sums: Sums) -> float | None:
     return tokens[1] / seconds[1] if tokens and seconds and seconds[1] > 1e-9 else None
 
 
-def _newest(rollup: Rollup, span: Span, name: str) -> float | None:
+def _inherited(rollup: Rollup, name: str, step: int, rollbacks: dict[int, int]) -> float | None:
+    """A figure's newest value among `step` and the steps that its weights descend from."""
+    while (found := _newest(rollup, name, step)) is not None:
+        _, value, measured = found
+        if not (since := [each for each in rollbacks if measured < each <= step]):
+            return value
+        step = min(rollbacks[max(since)], max(since) - 1)
+    return None
+
+
+def _newest(rollup: Rollup, name: str, last: int) -> tuple[int, float, int] | None:
+    spans = (each for each in reversed(list(cover(0, last + 1))) if name in rollup.over(each))
+    if (span := next(spans, None)) is None:
+        return None
     while span.size > 1:
         earlier, later = span.halves
         span = later if name in rollup.over(later) else earlier
-    found = rollup.over(span).get(name)
-    return found[1] if found else None
+    return rollup.over(span).get(name)

@@ -12,12 +12,15 @@ from ...swarm.wire import MIB, Count, Message
 from ..records import MAX_VOTERS, Name
 from ..run.profile import Profile
 from ..run.sync import ManifestRequest
+from .cards import Heard
 
 MAX_SIGHTINGS = 2048
 SILENCE = 60.0
 """Seconds after which a connected worker counts as hung. A live one asks for the ledger every 5."""
 
 WAITING_FOR_WORKERS, EVALUATING, CATCHING_UP = "waiting for workers", "evaluating", "catching up"
+BUSY = TOO_OFTEN, TOO_MANY = "this peer asks for reports too often", "too many peers ask it for reports"
+"""Refusals that show a trainer to be alive."""
 
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Id = Annotated[str, Field(pattern="^[0-9A-Za-z]{52}$")]
@@ -82,7 +85,7 @@ class Sightings:
     reports: Mapping[str, Report] = field(default_factory=dict)
     """Of the trainers that answer."""
     silent: frozenset[str] = frozenset()
-    """The trainers that were asked, and do not."""
+    """The trainers or learners that were asked, and do not."""
     addresses: Mapping[str, str] = field(default_factory=dict)
     """Where this node knows peers to be."""
     me: str | None = None
@@ -90,6 +93,10 @@ class Sightings:
     """This node's own words, which may hold an address or a path."""
     profile: Profile | None = None
     """This node's, if it is a worker."""
+    busy: frozenset[str] = frozenset()
+    """The trainers that answer only that too many ask."""
+    learners: Mapping[str, Heard] = field(default_factory=dict)
+    """Of a share run: those that have ever answered."""
 
     @cached_property
     def workers(self) -> dict[str, dict[str, Sighting]]:
@@ -133,6 +140,13 @@ class Sightings:
         return [each for each, report in self.reports.items() if trainer in report.hears]
 
     def is_reachable(self, trainer: str) -> bool | None:
-        if trainer in self.reports or self.hearing(trainer):
+        if trainer in self.reports or trainer in self.busy or self.hearing(trainer):
             return True
         return False if trainer in self.silent else None
+
+    def answering(self, learner: str) -> Heard | None:
+        return None if learner in self.silent else self.learners.get(learner)
+
+    @property
+    def learners_at_work(self) -> set[str]:
+        return {each for each, heard in self.learners.items() if not heard.card.is_done} - self.silent

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..run.folder import Run
-from .status import Step
+from .status import Step, public_name
 
 
 class Sink(Protocol):
@@ -33,9 +33,9 @@ def figures(step: Step) -> dict[str, int | float]:
 
 def public_facts(run: Run) -> dict[str, Any]:
     """Of what every peer knows, the settings that explain a curve. No path, address, task or code."""
-    model, recipe = run.manifest.model, run.state.recipe
+    recipe = run.state.recipe
     return {
         "run_id": run.id.hex(),
-        "model": Path(model.name).name if model.is_local else model.name,
+        "model": public_name(run.manifest.model),
         **recipe.model_dump(mode="json", include={"sampling", "training", "loss"}),
     }

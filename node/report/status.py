@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, Literal, Self
 
 from ..records import Commit, CommitKind
 from ..run.chain import ROLLED_BACK_TO
 from ..run.folder import Run
+from ..run.manifest import ModelFacts
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Step:
 @dataclass(frozen=True)
 class Peer:
     id: str
-    role: Literal["trainer", "worker"]
+    role: Literal["trainer", "worker", "learner"]
     accepted: int
     """Groups that were trained on."""
     rejected: dict[str, int]
@@ -81,15 +83,18 @@ class Status:
     """Those that this node had committed, and that a recovery left behind."""
     connection: str | None = None
     """How a running node is connected, when read from its folder."""
+    mode: Literal["joint", "share"] = "joint"
+    """In a share run, all this is of one learner's chain, and that learner is the first of the peers."""
+    accept: Literal["verified", "signed"] = "verified"
 
     @classmethod
     def of(cls, run: Run) -> Self:
-        state = run.state
+        state, share = run.state, run.state.recipe.share
         credit = {each.peer: each for each in sorted(run.ledger.credit(), key=lambda each: -each.accepted)}
         peers = [
             Peer(
                 id=peer,
-                role="trainer" if peer in state.trainers else "worker",
+                role="learner" if share else "trainer" if peer in state.trainers else "worker",
                 accepted=credit[peer].accepted if peer in credit else 0,
                 rejected=credit[peer].rejected if peer in credit else {},
                 banned=state.banned.get(peer),
@@ -114,7 +119,14 @@ class Status:
             policy_hash=state.policy_hash.hex(),
             metrics=run.ledger.commit_of(state.step).metrics if state.step >= 0 else {},
             peers=peers,
+            mode="share" if share else "joint",
+            accept=share.accept if share else "verified",
         )
+
+
+def public_name(model: ModelFacts) -> str:
+    """Of a folder, only the last part."""
+    return (PurePath(model.name).name or "a local model") if model.is_local else model.name
 
 
 def history(run: Run) -> list[Step]:

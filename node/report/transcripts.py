@@ -15,19 +15,24 @@ from ..records import (
     Exhibit,
     Group,
     Lease,
+    Offer,
     Refusal,
     Trace,
     unpack_floats,
     unpack_halves,
     unpack_ids,
 )
-from .panels import GroupRow, Sample, Token, Transcript
+from .panels import Accept, GroupRow, Sample, Token, Transcript
 from .spelling import Spelling
 
 MAX_TOKENS = 1 << 15
 """That one reply shows singly. Past its share of them, the rest of a completion is one piece of text."""
 _PROMPT_END = 200
 _NO_TRACE = Trace(errors=b"", leads=b"")
+
+
+def is_shown(group: Group) -> bool:
+    return bool(group.rollouts and (group.turns or group.offer))
 
 
 def rows_of(batch: Batch, spelling: Spelling) -> list[GroupRow]:
@@ -41,14 +46,15 @@ def rows_of(batch: Batch, spelling: Spelling) -> list[GroupRow]:
             step=group.slot.step,
             index=group.slot.index,
             worker=group.worker,
-            version=group.slot.version,
+            version=_version_of(group),
             prompt=spelling.text(end, special=False).strip()[-_PROMPT_END:],
             rewards=rewards,
             reward=_finite(sum(each / len(valid) for each in valid)) if valid else None,
             use="left_out" if is_left_out else use,
+            is_shared=group.offer is not None,
         )
 
-    return [row(group) for group in batch.groups if group.turns and group.rollouts]
+    return [row(group) for group in batch.groups if is_shown(group)]
 
 
 @dataclass(frozen=True)
@@ -56,16 +62,19 @@ class Transcriber:
     spelling: Spelling
     verification: Verification
     """As it stood when the verdicts were given."""
+    accept: Accept = "verified"
 
     def accepted(self, group: Group) -> Transcript:
-        turn, samples = group.turns[-1], []
-        completions = Answer.decode(turn.answer.body).completions
-        for at, (rollout, completion) in enumerate(zip(group.rollouts, completions, strict=False)):
+        """A shared group's proof is of the sender's tokens, so none of it belongs beside ours."""
+        turn, samples = None if group.offer else group.turns[-1], []
+        completions = Answer.decode(turn.answer.body).completions if turn else ()
+        proofs = [each.proof for each in completions] if turn else itertools.repeat(b"")
+        for at, (rollout, proof) in enumerate(zip(group.rollouts, proofs, strict=False)):
             kept = rollout.kept
             said = kept.segments[-1]
             tokens = self._tokens(
-                Completion(tokens=said.tokens, proof=completion.proof),
-                _trace(turn, at),
+                Completion(tokens=said.tokens, proof=proof),
+                _trace(turn, at) if turn else _NO_TRACE,
                 said.behaviour_logprobs or b"",
                 MAX_TOKENS // len(group.rollouts),
                 is_accused=False,
@@ -76,12 +85,13 @@ class Transcriber:
             step=group.slot.step,
             index=group.slot.index,
             worker=group.worker,
-            version=group.slot.version,
+            version=_version_of(group),
             prompt=self.spelling.text(_prompt_of(group)),
             samples=samples,
-            verdict="accepted",
-            logit_error=turn.logit_error,
-            least_lead=turn.least_lead,
+            verdict="accepted" if turn or self.accept == "verified" else "unverified",
+            is_shared=turn is None,
+            logit_error=turn.logit_error if turn else None,
+            least_lead=turn.least_lead if turn else None,
             tolerances=self._tolerances,
         )
 
@@ -154,6 +164,10 @@ def _sample(
 ) -> Sample:
     text = "".join(each.text for each in tokens)
     return Sample(text=text, tokens=tokens, stopped=stopped, reward=reward, scores=scores)
+
+
+def _version_of(group: Group) -> int:
+    return Offer.decode(group.offer.body).version if group.offer else group.slot.version
 
 
 def _prompt_of(group: Group) -> Sequence[int]:

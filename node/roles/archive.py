@@ -16,7 +16,7 @@ from ..records import Batch, Commit, CommitKind, Dossier
 from ..report import sittings
 from ..report.panels import GroupRow, Groups, HeldOut, Transcript, Transcripts
 from ..report.spelling import Spelling
-from ..report.transcripts import Transcriber, rows_of
+from ..report.transcripts import Transcriber, is_shown, rows_of
 from ..report.words import size
 from ..run.chain import BY_THE_OWNER
 from ..run.folder import Run
@@ -36,8 +36,8 @@ PATIENCE = 8.0
 T = TypeVar("T")
 
 
-class _Unavailable(NodeError):
-    pass
+class Unavailable(NodeError):
+    """Fit for the public view, unlike other errors, which may name a path."""
 
 
 class Archive:
@@ -70,7 +70,7 @@ class Archive:
         worker, deadline = (peer or "").strip("… "), time.monotonic() + PATIENCE
         try:
             commits = await self._aside(self._to_search, step, worker)
-        except NodeError as error:
+        except Unavailable as error:
             return Groups(groups=[], steps=[], note=str(error))
         spelling = await self._spell(deadline)
         rows, steps, notes = list[GroupRow](), list[int](), list[str]()
@@ -81,7 +81,7 @@ class Archive:
             try:
                 rows += filter(fits, await self._rows_of(commit, spelling, deadline))
                 steps.append(commit.step)
-            except _Unavailable as error:
+            except Unavailable as error:
                 notes, deadline = notes or [str(error)], 0.0  # Peers that lack one will lack older ones.
         if step is not None and len(rows) > limit:
             notes.append(f"These are the first {limit:,} of {len(rows):,} groups.")
@@ -90,16 +90,16 @@ class Archive:
         return Groups(groups=rows[:limit], steps=steps, note=" ".join(notes) or None)
 
     async def transcript(self, step: int, index: int) -> Transcript:
-        """Raises NodeError if there is none."""
+        """Raises Unavailable if there is none."""
         deadline = time.monotonic() + PATIENCE
         commit = await self._aside(self._commit_of, step)
         spelling = await self._spell(deadline)
 
         def transcribe(batch: Batch) -> Transcript:
             for group in batch.groups:
-                if group.slot.index == index and group.turns and group.rollouts:
+                if group.slot.index == index and is_shown(group):
                     return self._transcriber(commit, spelling).accepted(group)
-            raise NodeError(f"Step {step} has no group {index}.")
+            raise Unavailable(f"Step {step} has no group {index}.")
 
         return await self._with_batch(commit, transcribe, deadline)
 
@@ -120,7 +120,7 @@ class Archive:
 
         try:
             transcripts = await self._with(ban.evidence, "the evidence", transcribe, deadline)
-        except _Unavailable as error:
+        except Unavailable as error:
             return Transcripts(transcripts=[], note=str(error))
         note = None if peer in self._run.state.banned else "The owner has since lifted this ban."
         return Transcripts(transcripts=transcripts, note=note)
@@ -131,10 +131,10 @@ class Archive:
 
     def _commit_of(self, step: int) -> Commit:
         if not 0 <= step <= (last := self._run.state.step):
-            raise NodeError(f"The run has no step {step}; its last is {max(last, 0)}.")
+            raise Unavailable(f"The run has no step {step}; its last is {max(last, 0)}.")
         if (commit := self._run.ledger.commit_of(step)).batch is None:
             what = "a rollback" if commit.kind is CommitKind.ROLLBACK else "the base model"
-            raise NodeError(f"Step {step} is {what}, and has no groups.")
+            raise Unavailable(f"Step {step} is {what}, and has no groups.")
         return commit
 
     def _to_search(self, step: int | None, worker: str) -> list[Commit]:
@@ -152,7 +152,7 @@ class Archive:
                 room -= commit.batch.size
         if not chosen:
             is_idle = worker and recent
-            raise NodeError(
+            raise Unavailable(
                 f"No group of that peer was trained on since step {recent[0].step}."
                 if is_idle
                 else "No step has been trained yet."
@@ -160,11 +160,12 @@ class Archive:
         return chosen[:MAX_SEARCHED]
 
     def _transcriber(self, commit: Commit, spelling: Spelling) -> Transcriber:
-        return Transcriber(spelling, self._run.ledger.recipe_at(commit.height).verification)
+        recipe = self._run.ledger.recipe_at(commit.height)
+        return Transcriber(spelling, recipe.verification, recipe.share.accept if recipe.share else "verified")
 
     async def _spell(self, deadline: float) -> Spelling:
         if self._spelling is None:
-            with suppress(_Unavailable):
+            with suppress(Unavailable):
                 blob = self._run.manifest.model.tokenizer
                 self._spelling = await self._with(blob, "the tokenizer", Spelling.load, deadline)
         return self._spelling or Spelling()
@@ -186,17 +187,17 @@ class Archive:
         kept, what = state.recipe.training.keep_rollouts, f"the groups of step {commit.step}"
         try:
             return await self._with(blob, what, lambda data: use(Batch.decode(data)), deadline)
-        except _Unavailable:
+        except Unavailable:
             if commit.step > state.step - kept:
                 raise
-            raise _Unavailable(
-                f"The groups of step {commit.step} have been pruned: trainers keep the last {kept:,} steps'."
+            raise Unavailable(
+                f"The groups of step {commit.step} have been pruned: only the last {kept:,} steps' are kept."
             ) from None
 
     async def _with(self, blob: Blob, what: str, use: Callable[[bytes], T], deadline: float) -> T:
         shards = self._run.shards
         if blob.size > MAX_BLOB:
-            raise _Unavailable(f"At {size(blob.size)}, {what} cannot be shown.")
+            raise Unavailable(f"At {size(blob.size)}, {what} cannot be shown.")
         if self._fetch and (seconds := deadline - time.monotonic()) > 0 and shards.missing(blob):
             await self._make_room(blob)
             with suppress(SwarmError, TimeoutError):
@@ -209,9 +210,9 @@ class Archive:
                 if self._fetch
                 else "Open a trainer's folder, or an invite."
             )
-            raise _Unavailable(f"This node does not hold {what}. {elsewhere}") from None
+            raise Unavailable(f"This node does not hold {what}. {elsewhere}") from None
         except BadMessage as error:
-            raise _Unavailable(f"This node cannot read {what}: {error}.") from None
+            raise Unavailable(f"This node cannot read {what}: {error}.") from None
 
     async def _make_room(self, coming: Blob) -> None:
         """Drop the oldest of what we fetched. A trainer that has to replay a step fetches its batch again."""

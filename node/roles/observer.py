@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...swarm.identity import Identity
-from ..errors import NodeError
+from ..errors import Transient
 from ..report.activity import Activity
 from ..run.folder import Folder
 from ..run.invite import Invite
@@ -46,6 +46,6 @@ async def patiently(waiting: Awaitable[T], activity: Activity) -> T:
     try:
         return await asyncio.wait_for(waiting, PATIENCE)
     except TimeoutError:
-        raise NodeError(
+        raise Transient(
             f"Gave up {activity.now.text}. A node's folder can be read while it is offline."
         ) from None

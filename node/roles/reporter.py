@@ -16,6 +16,8 @@ from ..report.sightings import (
     EVALUATING,
     MAX_SIGHTINGS,
     REPORT,
+    TOO_MANY,
+    TOO_OFTEN,
     WAITING_FOR_WORKERS,
     Disk,
     Report,
@@ -115,7 +117,7 @@ class Reporter:
     def _admit(self, peer: str) -> None:
         self._run.require_access(peer)
         if not self._allowances.take(peer):
-            raise Refused("this peer asks for reports too often")
+            raise Refused(TOO_OFTEN)
 
     async def _tell(self, peer: str, request: ManifestRequest) -> Report:
         require_run(request.run, self._run.id)
@@ -123,7 +125,7 @@ class Reporter:
         state, now = self._run.state, self._clock()
         if peer != state.owner and peer not in state.trainers:
             if self._spent_until - now > BURST_SECONDS:
-                raise Refused("too many peers ask it for reports")
+                raise Refused(TOO_MANY)
             self._spent_until = max(self._spent_until, now) + len(self._encoded.body) / BYTES_A_SECOND
         return self._encoded
 

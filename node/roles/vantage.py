@@ -4,9 +4,10 @@ import asyncio
 import shutil
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ...swarm.errors import Unreachable
 from ...swarm.identity import Identity
@@ -14,21 +15,28 @@ from ...swarm.shards import Blob
 from ..errors import NodeError
 from ..records import Commit, OrderKind, Role
 from ..report.census import census
+from ..report.learners import learners
 from ..report.overview import overview
-from ..report.panels import Overview, Peers, Series, Trainers, Viewer
+from ..report.panels import Learners, Overview, Peers, Series, Trainers, Viewer
 from ..report.quorum import trainers
-from ..report.scene import RECENT_COMMITS, Scene
+from ..report.scene import Scene, recent_commits
 from ..report.series import Totals, series, totals
-from ..report.status import Status
+from ..report.status import Status, public_name
 from ..run.folder import Folder, Run
 from .archive import Archive
 from .ordering import order_offline, send_order
+from .owner import NO_ORDERS
 
 if TYPE_CHECKING:
+    from .canvass import Canvass
     from .member import Member
     from .survey import Survey
 
+FRESH_SECONDS = 1.0
+"""For how long a panel stands, unless the ledger moves."""
 _FETCH_SECONDS = 10.0
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,26 @@ class _Reading:
         return series(self.run)
 
 
+@dataclass(frozen=True)
+class _Moment:
+    """A reading with the live reports of one moment. Each of its panels is made once."""
+
+    reading: _Reading
+    scene: Scene
+    taken: float
+    panels: dict[Hashable, Any] = field(default_factory=dict)
+
+
 class Vantage:
     """Any thread may read its panels. `private` adds what the public view leaves out."""
 
-    def __init__(self, run: Run, folder: Folder | None = None, key: Identity | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        folder: Folder | None = None,
+        key: Identity | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         """`folder` is the node's that we speak for. Without a `key`, orders take the owner's key in it."""
         self.run = run
         self.archive = Archive(run, self._fetch)
@@ -57,15 +81,21 @@ class Vantage:
         self._node = folder.identity().id if folder is not None and folder.key.exists() else None
         self._key = key
         self._member: Member | None = None
-        self._survey: Survey | None = None
+        self._survey: Survey | Canvass | None = None
         self._reading: _Reading | None = None
-        self._lock = threading.Lock()
+        self._moment: _Moment | None = None
+        self._clock = clock
+        self._lock = threading.RLock()
 
     async def attend(self, member: "Member") -> None:
         """See the swarm through `member`, until cancelled."""
+        from .canvass import Canvass
         from .survey import Survey
 
-        self._member, self._survey = member, Survey(member)
+        self._member, self._survey = (
+            member,
+            Canvass(member) if self.run.state.recipe.share else Survey(member),
+        )
         try:
             await self._survey.run()
         finally:
@@ -74,16 +104,20 @@ class Vantage:
     def overview(self, *, private: bool) -> Overview:
         why_not = self._why_no_orders() if private else "This is the public view, which is read-only."
         viewer = Viewer(node=self._node, is_public=not private, can_control=not why_not, why_not=why_not)
-        return overview(self._scene(), self._read().totals, viewer)
+        key = Overview, private, why_not
+        return self._panel(key, lambda now: overview(now.scene, now.reading.totals, viewer))
 
     def series(self) -> Series:
         return self._read().series
 
     def peers(self, *, private: bool) -> Peers:
-        return census(self._scene(), private=private)
+        return self._panel((Peers, private), lambda now: census(now.scene, private=private))
 
     def trainers(self, *, private: bool) -> Trainers:
-        return trainers(self._scene(), private=private)
+        return self._panel((Trainers, private), lambda now: trainers(now.scene, private=private))
+
+    def learners(self) -> Learners:
+        return self._panel(Learners, lambda now: learners(now.scene, now.reading.totals))
 
     def status(self) -> Status:
         return self._read().status
@@ -103,6 +137,8 @@ class Vantage:
 
     def _owner(self) -> Identity:
         key, folder = self._key, self._folder
+        if self.run.state.recipe.share is not None:
+            raise NodeError(NO_ORDERS)
         if key is None and folder is not None and folder.owner_key.exists():
             key = Identity.load(folder.owner_key)
         if key is None or key.id != self.run.state.owner:
@@ -120,12 +156,21 @@ class Vantage:
         with self._lock:
             run, head = self.run, self.run.state.head
             if self._reading is None or self._reading.head != head:
-                recent = run.ledger.recent(RECENT_COMMITS)
-                self._reading = _Reading(run, head, Status.of(run), recent, totals(run))
+                status = replace(Status.of(run), model=public_name(run.manifest.model))
+                self._reading = _Reading(run, head, status, recent_commits(run.ledger), totals(run))
             return self._reading
 
-    def _scene(self) -> Scene:
-        reading, survey = self._read(), self._survey
+    def _panel(self, key: Hashable, make: Callable[[_Moment], T]) -> T:
+        with self._lock:
+            reading, moment, now = self._read(), self._moment, self._clock()
+            if moment is None or moment.reading is not reading or now - moment.taken >= FRESH_SECONDS:
+                moment = self._moment = _Moment(reading, self._scene(reading), now)
+            if key not in moment.panels:
+                moment.panels[key] = make(moment)
+            return moment.panels[key]
+
+    def _scene(self, reading: _Reading) -> Scene:
+        survey = self._survey
         usage = self._folder and shutil.disk_usage(self._folder.path)
         return Scene(
             status=reading.status,

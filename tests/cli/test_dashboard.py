@@ -1,26 +1,35 @@
 """The server and its guards, on the folder of a node that is not running."""
 
+import http.client
 import json
 import os
 import signal
 import socket
+from contextlib import closing
 from unittest import mock
 
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.responses import Response
+from starlette.testclient import TestClient
 
 from kit.dashboards import Site, counts
 from kit.nodes import Nodes, wait_for
 from kit.runs import OWNER, TRAINER, amended, commit, manifest
+from rollswarm.cli.dashboard import guard as guarding
+from rollswarm.cli.dashboard.app import application
 from rollswarm.cli.dashboard.guard import BURST, MAX_BODY_BYTES, Access
 from rollswarm.cli.dashboard.server import TOKEN_VARIABLE, Dashboard
 from rollswarm.node import NodeError
+from rollswarm.node.errors import Transient
 from rollswarm.node.recipe import Access as RunAccess
 from rollswarm.node.records import CommitKind, Contribution
 from rollswarm.node.report.activity import Activity
+from rollswarm.node.roles.vantage import Vantage
 from rollswarm.node.run.folder import Folder
 from rollswarm.swarm.identity import Identity
+from rollswarm.swarm.rate import Allowances
 
 pytestmark = pytest.mark.xdist_group("dashboard")
 ANN = Identity(b"a" * 32)
@@ -174,14 +183,59 @@ def test_a_private_runs_rollouts_take_the_token_and_a_flood_does_not_lock_the_ow
     paths = ("groups", "groups/1/0", f"peers/{ANN.id}/refused")
     assert {site.ask(f"/api/v1/{path}", token=False)[0] for path in paths} == {403}
     assert site.ask("/api/v1/groups")[0] == 200
-    assert any(site.ask("/nothing", token=False)[0] == 429 for _ in range(20 * BURST))
+    assert any(site.ask("/api/nothing", token=False)[0] == 429 for _ in range(20 * BURST))
     assert site.ask("/api/v1/overview")[0] == 200
 
 
-def test_a_taken_port_is_refused_by_name():
+async def test_viewers_and_monitors_have_an_allowance_each_and_pages_need_none(monkeypatch):
+    async def status(path):
+        sent = []
+
+        async def send(message):
+            sent.append(message)
+
+        scope = {"type": "http", "method": "GET", "path": path, "headers": [(b"host", b"localhost")]}
+        await guard(scope, None, send)
+        return sent[0]["status"]
+
+    monkeypatch.setattr(guarding, "Allowances", lambda rate, burst: Allowances(1, 2, lambda: 0.0))
+    guard = guarding.Guard(Response(), Access(None))
+    assert [await status("/api/v1/peers") for _ in range(3)] == [200, 200, 429]
+    assert [await status(each) for each in ("/healthz", "/metrics", "/metrics")] == [200, 200, 429]
+    assert {await status(each) for each in ("/", "/static/js/main.js", "/vendor/plotly.min.js")} == {200}
+
+
+def test_a_monitor_may_ask_with_head(site):
+    for path, status in [("/healthz", 503), ("/", 200)]:
+        with closing(http.client.HTTPConnection("127.0.0.1", site.port)) as connection:
+            connection.request("HEAD", path)
+            assert connection.getresponse().status == status
+
+
+def test_the_public_is_not_told_where_a_broken_ledger_lies(tmp_path, monkeypatch):
+    def fail(*_):
+        raise Transient(f"The ledger {tmp_path} cannot be used.")
+
+    app = application(Access("token"))
+    with folder_of(tmp_path).current_run() as run, closing(TestClient(app, "http://localhost")) as client:
+        app.state.vantage = Vantage(run)
+        monkeypatch.setattr(run.ledger, "_select", fail)
+        for path in ("groups", "groups?step=1", "groups/1/0", "overview"):
+            public = client.get(f"/api/v1/{path}")
+            assert public.status_code == 503 and str(tmp_path) not in public.text
+            assert str(tmp_path) in client.get(public.url, headers={"Authorization": "Bearer token"}).text
+
+
+@pytest.mark.parametrize("mode", ["joint", "share"])
+def test_the_demo_prints_its_dashboards_address_before_it_needs_its_model(nodes, mode):
+    demo = nodes.start("demo", "--mode", mode)
+    assert Site(demo).token and "cannot be loaded" in demo.ends(1)
+
+
+def test_a_taken_port_is_refused_by_name_and_is_worth_another_try():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(NodeError, match=f"port {port}: Address already in use"):
+        with pytest.raises(Transient, match=f"port {port}: Address already in use"):
             Dashboard(port=port)
 
 

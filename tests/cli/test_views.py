@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 from rich.console import Console
 
@@ -40,3 +41,13 @@ def test_a_peers_markup_and_escapes_stay_text():
     activity.doing(HOSTILE)
     text = shown(status_view(STATUS, activity)) + shown(live_view(activity))
     assert text.count(r"[red]\x1b[2J\u202e") == 3 and "\x1b" not in text
+
+
+def test_a_learner_that_checks_no_proofs_says_so_on_every_screen():
+    activity = Activity()
+    for accept in ("verified", "signed"):
+        peers = [Peer("x" * 52, "learner", 7, {}), Peer("y" * 52, "learner", 0, {"flat": 2})]
+        activity.status = status = replace(STATUS, mode="share", accept=accept, peers=peers)
+        for view in (status_view(status, activity), live_view(activity)):
+            assert ("unverified" in shown(view).lower()) == (accept == "signed")
+            assert ["learner", "0", "2", "flat"] in [line.split()[1:] for line in shown(view).splitlines()]

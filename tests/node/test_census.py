@@ -21,6 +21,7 @@ from rollswarm.swarm.shards import Blob
 
 TRAINER, SECOND, WORKER, OTHER = (Identity(bytes([n]) * 32).id for n in range(4))
 STEP, GB = 10, 10**9
+OF_OFFERS = {"unverified", "wrong_question", "unusable", "flat", "unlikely"}
 
 
 def commit(step, at, height=None, contributions=(), **metrics):
@@ -127,7 +128,7 @@ def test_a_newcomer_is_listed_with_its_claims_and_every_reason_is_explained():
     live = scene(report(seen(SECOND, profile=profile)), worker=Peer(WORKER, "worker", 7, {"novel": 1}))
     found = row(live, SECOND)
     assert (found.accepted, found.claims.name, found.claims.policy_hash) == (0, "ada", "ab" * 32)
-    assert census(live, private=False).reasons.keys() == {*Refusal, "novel"}
+    assert census(live, private=False).reasons.keys() == {*Refusal, "novel"} - OF_OFFERS
     assert [(each.version, each.workers) for each in trainers(live, private=False).spread] == [(9, 1)]
 
 
@@ -178,6 +179,12 @@ def test_health_without_alerts():
     assert verdict(replace(scene(), sightings=Sightings(), now=1e6)) == ("unknown", [])
     lost = Sightings(silent=frozenset({TRAINER}))
     assert verdict(replace(scene(), sightings=lost, now=1e6)) == ("unknown", ["no_step"])
+
+
+def test_a_trainer_that_is_too_busy_to_report_is_alive():
+    busy = replace(scene(), sightings=Sightings(busy=frozenset({TRAINER})), now=600)
+    assert verdict(busy) == ("training", []) and row(busy, TRAINER).condition == "working"
+    assert verdict(replace(busy, now=1e6)) == ("stalled", ["no_step"])
 
 
 def test_patience_and_the_need_for_disk_follow_the_runs_pace():

@@ -12,7 +12,7 @@ from kit.nodes import eventually
 from kit.runs import TRAINER, manifest, state
 from rollswarm.node.recipe import Access
 from rollswarm.node.report.activity import Activity
-from rollswarm.node.report.sightings import MAX_SIGHTINGS, REPORT, Report, Sighting
+from rollswarm.node.report.sightings import MAX_SIGHTINGS, REPORT, TOO_MANY, Report, Sighting
 from rollswarm.node.roles import reporter, survey
 from rollswarm.node.roles.options import Options
 from rollswarm.node.rollouts.pace import Pace
@@ -147,3 +147,45 @@ async def test_a_survey_hears_itself_and_others_beside_a_trainer_that_hangs(
     assert watching.sightings().is_reachable(hung.id) is None
     trainer.now += survey.STALE_SECONDS
     await eventually(lambda: watching.sightings().silent == {hung.id}, patience=8)
+
+
+async def test_a_survey_rests_a_busy_trainer_without_calling_it_silent(
+    peer, background, monkeypatch, tmp_path
+):
+    async def tell(_caller, _request):
+        if len(rests) > 1:
+            raise Refused(TOO_MANY)
+        return Report(doing="learning")
+
+    async def rest(seconds):
+        """Time passes only here, and only for the busy trainer's poll."""
+        if asyncio.current_task().get_coro().__name__ == "_poll":
+            rests.append(seconds)
+            seen.append(watching.sightings())
+        await asyncio.sleep(0.01)
+
+    busy, rests, seen = await peer(), [], []
+    await busy.serve(REPORT, tell)
+    member = member_on(await peer(busy), tmp_path, trainers=(busy.id,))
+    monkeypatch.setattr(survey, "asyncio", Mock(sleep=rest, TaskGroup=asyncio.TaskGroup))
+    watching = survey.Survey(member, lambda: sum(rests))
+    background(watching.run())
+    await eventually(lambda: sum(rests) > 2 * survey.OLDEST_SECONDS, patience=30)
+    assert rests[:2] == [1, 1] and all(4 < each <= 8 for each in rests[4:])
+    assert not any(each.silent for each in seen) and all(each.is_reachable(busy.id) for each in seen)
+    assert busy.id in seen[3].reports and not seen[-1].reports
+
+
+async def test_a_survey_logs_a_fault_in_its_own_nodes_report_and_goes_on(
+    peer, background, monkeypatch, tmp_path, caplog
+):
+    async def report():
+        return Report(doing=doings.pop())
+
+    monkeypatch.setattr(survey, "POLL_SECONDS", 0.01)
+    own, doings = await peer(), [*["fine"] * 10_000, "too long" * 64]
+    member = member_on(own, tmp_path, trainers=(own.id,))
+    member.own_report = report
+    running = background((watching := survey.Survey(member)).run())
+    await eventually(lambda: watching.sightings().reports or running.done())
+    assert watching.sightings().reports[own.id].doing == "fine" and "ValidationError" in caplog.text

@@ -59,6 +59,7 @@ def test_totals_are_those_of_the_commits(long_run):
         bytes_saved=302 * long_run.manifest.model.weights.size - sent,
         base_eval_reward=steps[0]["eval_reward"],
         eval_reward=steps[300]["eval_reward"],
+        reward=steps[-1]["reward"],
         tokens_per_second=pytest.approx(
             sum(each["tokens"] for each in recent) / sum(each["seconds"] for each in recent)
         ),
@@ -68,7 +69,7 @@ def test_totals_are_those_of_the_commits(long_run):
 
 def test_a_run_without_commits_has_no_lines(run):
     assert (series(run).lines, run.ledger.recent(5)) == ({}, [])
-    assert totals(run) == Totals(0, 0, None, None, None)
+    assert totals(run) == Totals(0, 0, None, None, None, None)
 
 
 def test_a_rare_figure_keeps_its_true_steps_and_a_rollback_is_marked(run):
@@ -86,6 +87,27 @@ def test_a_rare_figure_keeps_its_true_steps_and_a_rollback_is_marked(run):
         ("rollback", 67),
         ("end", 67),
     ]
+
+
+def test_the_totals_pass_over_steps_that_were_rolled_back(run):
+    def train(until):
+        for step in range(run.state.step + 1, until + 1):
+            examined = {"eval_reward": step / 100} if step % 5 == 0 else {}
+            commit(run, metrics=({"reward": step / 10} if step else {}) | examined)
+        return totals(run).reward, totals(run).eval_reward
+
+    def roll_back(to):
+        back = run.state.restored(give(run, OrderKind.ROLLBACK, step=to), NOTHING, run.state.policy_hash)
+        run.ledger.append(Certificate.of(back, TRAINER))
+        return totals(run).reward, totals(run).eval_reward
+
+    assert train(until=16) == (1.6, 0.15)
+    assert roll_back(7) == (0.7, 0.05)
+    assert train(until=19) == (1.9, 0.05)
+    assert roll_back(11) == (1.1, 0.1)
+    assert roll_back(18) == (1.8, 0.05)
+    assert roll_back(0) == (None, 0.0)
+    assert train(until=25) == (2.5, 0.25)
 
 
 def test_a_flood_of_names_or_huge_values_spoils_no_other_line(run):
