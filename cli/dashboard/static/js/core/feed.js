@@ -63,7 +63,7 @@ export class Feed {
   }
 
   #fail(error, path) {
-    const mayPass = !error.status || error.status >= 500;
+    const mayPass = !error.status || error.status === 429 || error.status >= 500;
     if (mayPass) this.#retryAt = clock.beat + RETRY_BEATS;
     if (path !== this.#path || error.status === 403) this.data = this.#text = null;
     this.error = error;

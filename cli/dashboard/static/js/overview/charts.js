@@ -8,7 +8,10 @@ import { plot } from "./plot.js";
 
 const COLOURS = ["accent", "amber", "teal", "rose", "odd", "calm", "good", "quiet"];
 
-/** A chart has the metric of its key, or those named in `lines`, or all that start with its `prefix`. */
+/**
+ * A chart has the metric of its key, or those named in `lines`, or all that start with its `prefix`.
+ * `shared` is what differs in a share run.
+ */
 const CHARTS = [
   {
     key: "reward",
@@ -17,6 +20,19 @@ const CHARTS = [
     lines: { reward: "Training", eval_reward: "Held out" },
     format: score,
     isMain: true,
+    shared: {
+      about:
+        "The mean over its own rollouts, tasks that are never trained on, and others' rollouts that it took.",
+      lines: { reward: "Own", eval_reward: "Held out", shared_reward: "Shared" },
+    },
+  },
+  {
+    key: "groups",
+    title: "Groups a step",
+    about: "Its own make up for those that others do not supply.",
+    lines: {},
+    format: count,
+    shared: { lines: { groups: "Own", shared_groups: "Shared" } },
   },
   {
     key: "rewards",
@@ -45,26 +61,37 @@ const CHARTS = [
     about: "Verified tokens a second.",
     axis: { tickformat: "~s", hoverformat: ",.0f", rangemode: "tozero" },
   },
-  { key: "lag", title: "Staleness", about: "Versions by which rollouts trailed the policy." },
+  {
+    key: "lag",
+    title: "Staleness",
+    about: "Versions by which rollouts trailed the policy.",
+    shared: { lines: {} },
+  },
   { key: "seconds", title: "Duration", about: "Seconds a step, evaluation aside.", format: timing },
   {
     key: "patch_bytes",
     title: "Patch size",
     about: "What a worker downloads for each version.",
     format: size,
+    shared: { about: "What another learner downloads to verify each version." },
     axis: { tickformat: "~s", hoverformat: ".3~s", ticksuffix: "B", rangemode: "tozero" },
   },
   { key: "logit_error", title: "Proof error", about: "The largest mean logit error that was accepted." },
   { key: "logged", title: "Logged by rewards", about: "What they gave to log_metric.", prefix: "logged/" },
 ];
 
-export const charts = (feed) =>
-  h("section.history", feed.data ? history(feed.data) : waiting(feed, "the charts"), outdated(feed));
+export const charts = (feed, isShared) =>
+  h(
+    "section.history",
+    feed.data ? history(feed.data, isShared) : waiting(feed, "the charts"),
+    outdated(feed),
+  );
 
-const history = memo((series) => {
+const history = memo((series, isShared) => {
   const metrics = new Map(Object.entries(series.lines).filter(([, line]) => line.steps.length));
   const rollbacks = Object.entries(series.rollbacks).map(([step, to]) => ({ step: Number(step), to }));
-  const figures = CHARTS.map((chart) => figure(chart, linesOf(chart, metrics), rollbacks)).filter(Boolean);
+  const all = CHARTS.map((chart) => ({ ...chart, ...(isShared && chart.shared) }));
+  const figures = all.map((chart) => figure(chart, linesOf(chart, metrics), rollbacks)).filter(Boolean);
   if (!figures.length) return empty("No charts yet", "They start with the first step.");
   const hints = [
     series.stride > 1 && h("span", `Each point is the mean of ${count(series.stride)} steps. `),

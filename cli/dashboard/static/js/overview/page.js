@@ -20,7 +20,7 @@ export const overviewPage = (run) => [
   health(run),
   run.alerts.length > 0 && alerts(run.alerts),
   tiles(run),
-  charts(series.read("series", run.height)),
+  charts(series.read("series", run.height), run.sharing !== null),
 ];
 
 function health(run) {
@@ -31,7 +31,7 @@ function health(run) {
     { "data-health": run.health.state, "data-tone": look.tone },
     h("div.emblem", mark(look)),
     h("h2", run.health.sentence),
-    run.viewer.can_control ? controls(run) : whyNot(run.viewer),
+    run.viewer.can_control ? controls(run) : !run.sharing && whyNot(run.viewer),
     h("div.progress", meter(done, look.tone), h("span", `${percent(Math.floor(1000 * done) / 1000)} done`)),
   );
 }

@@ -42,6 +42,7 @@ const standing = (run) =>
   h(
     "div.standing",
     run?.viewer.is_public && tag("Public view"),
+    run?.sharing?.accept === "signed" && h("span.tag.lasting", { "data-tone": "warn" }, "Unverified"),
     run && h("span.step", `Step ${count(Math.max(0, run.step))}`),
     run && badge(HEALTH.of(run.health.state)),
     iconButton(otherTheme(), `Use the ${otherTheme()} theme`, toggleTheme),

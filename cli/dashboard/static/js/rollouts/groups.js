@@ -14,6 +14,7 @@ import {
   paged,
   peerLink,
   submitted,
+  tag,
   waiting,
 } from "../parts/basics.js";
 import { badge, looks } from "../parts/marks.js";
@@ -45,7 +46,9 @@ export function groups(run) {
     "Groups",
     filterForm(filters),
     outdated(read),
-    read.data ? results(read, filters.step === "" && run.step - listed.step) : waiting(read, "the groups"),
+    read.data
+      ? results(read, run, filters.step === "" && run.step - listed.step)
+      : waiting(read, "the groups"),
   );
   return h("div.split.reading", content, selected && groupPanel(selected));
 }
@@ -72,7 +75,7 @@ function filterForm(filters) {
   );
 }
 
-function results({ data: { groups, steps, note }, isLoading }, stepsBehind) {
+function results({ data: { groups, steps, note }, isLoading }, run, stepsBehind) {
   if (!groups.length) return empty("No groups to show", note ?? `None matches ${searched(steps)}.`);
   const { rows, pager } = paged(groups, ROWS_A_PAGE);
   const rewards = groups.flatMap((group) => group.rewards).filter(Number.isFinite);
@@ -92,7 +95,7 @@ function results({ data: { groups, steps, note }, isLoading }, stepsBehind) {
       { "aria-busy": isLoading },
       h(
         "table.groups",
-        h("thead", headings()),
+        h("thead", headings(run)),
         h(
           "tbody",
           rows.map((group) => row(group, range)),
@@ -109,7 +112,7 @@ function searched(steps) {
   return first === last ? `in step ${count(last)}` : `in steps ${count(first)} to ${count(last)}`;
 }
 
-const headings = () =>
+const headings = (run) =>
   h(
     "tr",
     h("th", { scope: "col" }, "Step · group"),
@@ -117,16 +120,16 @@ const headings = () =>
     h("th", { scope: "col", "data-needs": "small" }, "Each rollout"),
     h("th.number", { scope: "col" }, "Reward"),
     h("th", { scope: "col", "data-needs": "medium" }, "Use"),
-    h("th", { scope: "col", "data-needs": "medium" }, "Worker"),
+    h("th", { scope: "col", "data-needs": "medium" }, run.sharing ? "Written by" : "Worker"),
   );
 
-function row({ step, index, prompt, rewards, reward, use, worker }, range) {
+function row({ step, index, prompt, rewards, reward, use, worker, is_shared: isShared }, range) {
   const key = `${step}-${index}`;
   const target = { href: linkWith({ group: key }), "aria-current": key === param("group") || null };
   return h(
     "tr.opens",
     { key, "data-group": `${step}/${index}`, onclick: opensOnClick({ group: key }) },
-    h("td", h("a", target, `${count(step)} · ${index}`)),
+    h("td", h("a", target, `${count(step)} · ${index}`), isShared && [" ", tag("shared", "odd")]),
     h("td.prompt", { title: prompt }, h("div.ending", foreign(prompt.replace(/\s+/g, " ")))),
     h("td", { "data-needs": "small" }, pips(rewards, range)),
     h("td.number", score(reward)),

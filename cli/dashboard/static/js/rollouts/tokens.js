@@ -9,12 +9,14 @@ export const SHADINGS = [
   {
     key: "error",
     title: "Logit error",
+    needsProof: true,
     about: "Shade shows how far the worker's logit is from the verifier's.",
     depth: (token, tolerances) => Math.sqrt(Math.abs(token.logit_error ?? 0) / tolerances.logit_error),
   },
   {
     key: "draw",
     title: "Draw",
+    needsProof: true,
     about: "Shade shows how narrowly a token won its draw.",
     depth: (token) => Math.exp(-(token.lead ?? Infinity)),
   },

@@ -11,6 +11,7 @@ const OPEN_UP_TO_SAMPLES = 32;
 const HINT = " For a token's evidence, point at it, tap it, or use the arrow keys.";
 const VERDICTS = looks([
   ["accepted", "tick", "good"],
+  ["unverified", "triangle", "warn"],
   ["inconclusive", "triangle", "warn"],
   ["wrong_weights", "cross", "bad"],
   ["wrong_dice", "cross", "bad"],
@@ -25,8 +26,11 @@ function readingOf(group) {
     const { samples, verdict } = group;
     const length = sum(samples.map((sample) => sample.tokens.length));
     const isShort = length <= OPEN_UP_TO_TOKENS && samples.length <= OPEN_UP_TO_SAMPLES;
+    const shadings = SHADINGS.filter(({ needsProof }) => !(needsProof && group.is_shared));
     readings.set(group, {
-      shading: SHADINGS.find(({ key }) => key === (verdict === "wrong_dice" ? "draw" : "error")),
+      shadings,
+      shading:
+        shadings.find(({ key }) => key === (verdict === "wrong_dice" ? "draw" : "error")) ?? shadings[0],
       open: new Set(isShort ? samples : samples.slice(0, 1)),
       cursor: null,
     });
@@ -38,7 +42,7 @@ export function transcript(group) {
   const reading = readingOf(group);
   return h(
     "div.transcript",
-    verdict(group),
+    group.is_shared ? origin(group) : verdict(group),
     h("section", h("h3", "Prompt"), passage(group.prompt)),
     h(
       "section",
@@ -57,11 +61,26 @@ function verdict({ verdict, worker, version, logit_error: error, least_lead: lea
   const limit = (value) => Number.isFinite(value) && h("span.note", ` limit ${number(value)}`);
   return facts([
     ["Verdict", badge(VERDICTS.of(verdict))],
-    ["Worker", peerLink(worker)],
+    ["Written by", peerLink(worker)],
     ["Version", count(version)],
     ["Mean logit error", number(error), limit(tolerances.logit_error)],
     ["Closest draw", number(lead), limit(-tolerances.margin)],
   ]);
+}
+
+function origin({ verdict, worker, version }) {
+  const proof =
+    verdict === "unverified"
+      ? "Its proof was not checked, so the sender may have written anything."
+      : "Its proof was checked against the sender's model.";
+  return [
+    facts([
+      ["Verdict", badge(VERDICTS.of(verdict))],
+      ["Shared by", peerLink(worker)],
+      ["Sender's version", count(version)],
+    ]),
+    h("p.note", `${proof} It is shown in this learner's tokens, with this learner's scores.`),
+  ];
 }
 
 function shadings(reading) {
@@ -72,7 +91,7 @@ function shadings(reading) {
     };
     return button("", { "aria-pressed": shading === reading.shading, onclick }, shading.title);
   };
-  return h("div.segments", { role: "group", "aria-label": "Shade tokens by" }, SHADINGS.map(choice));
+  return h("div.segments", { role: "group", "aria-label": "Shade tokens by" }, reading.shadings.map(choice));
 }
 
 function rollout(sample, place, group, reading) {

@@ -17,6 +17,7 @@ import { badge, mark } from "../parts/marks.js";
 
 const VERSIONS_SHOWN = 5;
 const COLOURS = ["teal", "amber", "accent", "odd", "calm", "rose", "good"];
+const REST = ["waiting", "other"];
 const REACH = new Map([
   [true, { word: "Reachable", shape: "dot", tone: "good" }],
   [false, { word: "Unreachable", shape: "box", tone: "bad" }],
@@ -79,12 +80,12 @@ const row = ({ id, name, voter, reachable, leads, step, doing, free_disk: disk }
     h("td.doing", { "data-needs": "medium" }, doing ? claimed(doing) : NONE),
   );
 
-function time({ step_seconds: seconds }) {
+export function time({ step_seconds: seconds }) {
   const title = "Where a step's time went";
   const chores = Object.entries(seconds).map(([name, spent], place) => ({
     name: words(name),
     spent,
-    paint: `background: var(--${name === "waiting" ? "edge" : COLOURS[place % COLOURS.length]})`,
+    paint: `background: var(--${REST.includes(name) ? "edge" : COLOURS[place % COLOURS.length]})`,
   }));
   const all = sum(chores.map(({ spent }) => spent));
   if (!all) return card(title, null, empty("No step has been timed yet"));
@@ -126,7 +127,7 @@ function spread({ spread, version }) {
   );
 }
 
-function weights({ version, epoch, policy_hash: hash, model_bytes: whole, patch_bytes: patch }) {
+export function weights({ version, epoch, policy_hash: hash, model_bytes: whole, patch_bytes: patch }) {
   return card(
     "Weights",
     null,
