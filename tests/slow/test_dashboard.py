@@ -17,6 +17,8 @@ expect.set_options(timeout=90_000)
 
 NOTICE_MS = 10_000
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
+CSI = "\x9b"
+"""The terminal escape that a run file lets into a model's name."""
 SECRET = "the-answer-column"
 PACED = f"""{REWARDS}
 import time
@@ -26,12 +28,14 @@ def paced(completion_ids, **kwargs):
     return low(completion_ids)
 """
 POINTS = "document.querySelector('[data-chart=reward]')?.data?.[0]?.x.length"
+WIDTH = "document.documentElement.scrollWidth"
 
 
-def write(folder, model, steps):
+def write(folder, model, steps, **tables):
     training = {"steps": steps, "groups_per_step": 4}
-    tables = {"training": training, "eval": {"tasks": 4, "every": 2}}
-    run_file = write_run(folder, model, reward="rewards.py:paced", rewards=PACED, **tables)
+    tables = {"training": training, "eval": {"tasks": 4, "every": 2}} | tables
+    (named := folder.with_name(f"model{CSI}2J")).symlink_to(model)
+    run_file = write_run(folder, named, reward="rewards.py:paced", rewards=PACED, **tables)
     rows = (json.dumps({"prompt": f"{HOSTILE} task {n}.", "answer": SECRET}) for n in range(40))
     (folder / "tasks.jsonl").write_text("\n".join(rows))
     return run_file
@@ -57,7 +61,9 @@ class Tab:
         return self.page.locator(f"tr[data-peer='{peer}'][data-condition={condition}]")
 
     def press(self, name, within="main"):
-        self.page.locator(within).get_by_role("button", name=name).first.press("Enter")
+        button = self.page.locator(within).get_by_role("button", name=name).first
+        expect(button).to_be_enabled()  # It is not while the last order awaits its answer.
+        button.press("Enter")
 
     def shows_markup_as_text(self):
         expect(self.page.locator("main")).to_contain_text("<img src=x onerror=alert(1)>")
@@ -86,16 +92,18 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
         assert site.token not in page.url
 
         owner.open("peers")
-        trainer.until(lambda: site.peers().get(doomed, {}).get("accepted"), "the doomed worker's work")
-        expect(owner.row(doomed, "unreachable")).to_have_count(0)
+        for worker in (ann, bob, doomed):
+            trainer.until(lambda each=worker: site.peers().get(each, {}).get("accepted"), "a worker's work")
+        expect(owner.row(doomed, "working")).to_be_attached()
         workers.pop().signal(signal.SIGKILL)
         expect(owner.row(doomed, "unreachable")).to_be_attached(timeout=NOTICE_MS)
         cheater = nodes.misbehave("int8", invite, homes[3])
-        cheater.until(lambda: cheat in site.peers(), "the cheater to ask for work")
+        cheater.says("The model is loaded.")
         expect(owner.row(cheat, "dishonest")).to_be_attached(timeout=NOTICE_MS)
         owner.shows_markup_as_text()
         cheater.says("banned")
         assert site.get(f"peers/{cheat}/refused")["transcripts"]
+        trainer.until(lambda: site.peers()[cheat]["rejected"], "a step that counts its refusals")
 
         owner.open("overview")
         owner.press("Pause")
@@ -107,7 +115,7 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
             *(Site(nodes.start("dashboard", at, "--port", 0)) for at in (invite, home)),
         ]
         all_count_alike(nodes, home, views, owner)
-        strangers_only_look(browser, views[2], site, ann)
+        strangers_only_look(browser, views[2], site, ann, str(tmp_path))
         assert views[1].get("overview")["viewer"] | {"why_not": None} == {
             "node": ann,
             "is_public": False,
@@ -117,10 +125,11 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
         assert site.get("overview")["step"] == paused_at
 
         owner.open("overview")
-        owner.press("Roll back")
         page.get_by_label("Step", exact=True).fill("1")
+        owner.press("Roll back")
         owner.press("Roll back", within="dialog[open]")
         expect(page.locator("[data-tile=step]")).to_have_attribute("data-value", str(paused_at + 1))
+        trainer.until(lambda: len(metrics(home)) > paused_at + 1, "the rollback's line")
         older = hashes(home)[1]
         assert hashes(home)[paused_at] != older == hashes(home)[paused_at + 1]
         wait_for(
@@ -135,8 +144,8 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
     with Folder(home).current_run() as run:
         after = [each.kind for each in run.ledger.commits() if each.step >= paused_at]
     assert after[after.index(CommitKind.ROLLBACK) :][:3] == ["rollback", "order", "train"]
-    assert not any("\x1b" in each.output or "Traceback" in each.output for each in (trainer, *workers))
-    assert "\x1b" not in nodes.run("status", home)
+    assert not any(bad in each.output for bad in ("\x1b", CSI, "Traceback") for each in (trainer, *workers))
+    assert CSI not in (status := nodes.run("status", home)) and r"model\x9b2J" in status
     assert site.token not in (home / "node.log").read_text()
 
 
@@ -154,15 +163,19 @@ def all_count_alike(nodes, home, views, tab):
             expect(cell).to_have_attribute("data-value", str(count))
 
 
-def strangers_only_look(browser, by_invite, owners, worker):
+def strangers_only_look(browser, by_invite, owners, worker, folder):
     """The public views hold no secret, and a machine with only the invite has every page."""
     held_out, address = owners.get("held-out/0"), owners.peers()[worker]["address"]
     assert len(held_out["sittings"]) > 1 and "127.0.0.1" in address
     task = held_out["prompt"].partition("task")[2].partition(".")[0]
+    for path in ("groups", "groups/1/0"):  # One request waits only so long for peers.
+        wait_for(lambda path=path: " task " in by_invite.ask(f"/api/v1/{path}")[1], "groups from the trainer")
     for site in (by_invite, owners):
         panels = ("overview", "series", "peers", "trainers", "groups", "groups/1/0")
         seen = json.dumps([site.get(each, token=False) for each in panels]) + site.ask("/metrics")[1]
-        assert " task " in seen and not any(each in seen for each in (SECRET, "127.0.0.1", f"task{task}."))
+        assert " task " in seen and not any(
+            each in seen for each in (SECRET, "127.0.0.1", folder, f"task{task}.")
+        )
         assert site.ask("/api/v1/held-out/0", token=False)[0] == site.order("resume", token=False)[0] == 403
     assert by_invite.order("resume")[0] == 409  # Its own token, but no key.
 
@@ -196,5 +209,65 @@ def test_a_finished_runs_folder_has_every_page(nodes, tmp_path, model_folder):
         expect(tab.open("overview").locator("[data-health=finished]")).to_be_attached()
         assert tab.page.evaluate(POINTS) == 3
         for name in ("peers", "rollouts", "trainers", "overview"):
-            assert tab.open(name).evaluate("document.documentElement.scrollWidth") <= 360, name
+            assert tab.open(name).evaluate(WIDTH) <= 360, name
+        assert tab.page.locator("header nav a").all_inner_texts() == [
+            "Overview",
+            "Peers",
+            "Rollouts",
+            "Trainers",
+        ]
+
+        tab.page.route("**/api/v1/groups/1/0", lambda route: route.fulfill(status=429, json={}), times=1)
+        tab.page.evaluate("location.hash = '#/rollouts?group=1-0'")
+        expect(tab.page.locator(".transcript")).to_be_attached()
         tab.close()
+
+
+def test_a_share_run_shows_its_learners_their_flows_and_what_is_unverified(nodes, tmp_path, model_folder):
+    homes = tmp_path / "founder", tmp_path / "learner"
+    first, second = (Folder(each).identity().id for each in homes)
+    run_file = write(tmp_path / "run", model_folder, 10_000, share={})
+    invite = nodes.train(run_file, homes[0], "--name", HOSTILE).invite(homes[0])
+    learning = ("--role", "learner", "--run", run_file, "--accept", "signed", "--dashboard-port", 0)
+    site = Site(nodes.join(invite, homes[1], *learning))
+    with chromium() as browser:
+        tab = Tab(browser, site, site.address)
+        page = tab.open("overview")
+        expect(page.locator("[data-alert=unverified]")).to_contain_text("checks no proof")
+        expect(page.locator("[data-tile=learners]")).to_have_attribute("data-value", "2")
+        assert page.locator("header nav a").all_inner_texts() == ["Overview", "Learners", "Rollouts"]
+        assert page.locator("main").get_by_role("button").count() == 0
+
+        tab.open("learners")
+        expect(page.locator(f"[data-flow='{first} {second}'][data-tone=warn]")).to_be_attached()
+        expect(page.locator(f"[data-flow='{second} {first}'][data-tone=accent]")).to_be_attached()
+        expect(page.locator("tr[data-learner]:has-text('unverified')")).to_have_attribute(
+            "data-learner", second
+        )
+        tab.shows_markup_as_text()
+        page.locator(f"tr[data-learner='{first}'] a").press("Enter")
+        page.get_by_role("link", name="Its rollouts here").press("Enter")
+        page.locator("tr[data-group]:has-text('shared') a").first.press("Enter")
+        expect(page.locator(".transcript")).to_contain_text("Its proof was not checked")
+        page.locator(".transcript a.mono").press("Enter")
+        expect(page.locator(f"tr[data-learner='{first}'] a[aria-current]")).to_be_attached()
+
+        page.set_viewport_size({"width": 360, "height": 740})
+        for name in ("overview", "rollouts", "learners"):
+            assert tab.open(name).evaluate(WIDTH) <= 360, name
+        many = crowd(site.get("learners"), 60)
+        page.route("**/api/v1/learners", lambda route: route.fulfill(json=many))
+        expect(page.locator("[data-flow]")).to_have_count(len(many["flows"]))
+        assert page.evaluate(WIDTH) <= 360
+        tab.close()
+
+
+def crowd(panel, count):
+    """Learners like the panel's last, each of which has taken from the eight before it."""
+    ids = [f"{number:052}" for number in range(count)]
+    flows = [
+        {"taker": taker, "sender": ids[at - back], "taken": at * back, "refused": {"flat": back}}
+        for at, taker in enumerate(ids)
+        for back in range(1, 9)
+    ]
+    return panel | {"learners": [panel["learners"][-1] | {"id": each} for each in ids], "flows": flows}
