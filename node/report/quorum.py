@@ -83,7 +83,7 @@ def _spread(scene: Scene, sightings: Sightings) -> list[Spread]:
 def _step_seconds(scene: Scene) -> dict[str, float]:
     """The leader's chores, and as `waiting` the rest: for workers, for other trainers and for the network."""
     steps = [each.metrics for each in steps_of(scene)[-TIMED_STEPS:]]
-    names = dict.fromkeys(name for metrics in steps for name in metrics if name.startswith("time/"))
+    names = sorted({name for metrics in steps for name in metrics if name.startswith("time/")})
     chores = {name.removeprefix("time/"): fmean(each.get(name, 0) for each in steps) for name in names}
     if seconds := [each["seconds"] for each in steps if "seconds" in each]:
         within = sum(spent for chore, spent in chores.items() if chore not in ("evaluating", "saving"))

@@ -16,11 +16,14 @@ export function toggleTheme() {
   redraw();
 }
 
+/** The one that the page wears now. It trails `theme()` until the next drawing. */
+export const wornTheme = () => document.documentElement.dataset.theme;
+
 const resolved = new Map();
 
 /** A colour of the style sheet's, as `rgb(…)`. */
 export function colour(name) {
-  const key = `${theme()} ${name}`;
+  const key = `${wornTheme()} ${name}`;
   if (!resolved.has(key)) {
     const probe = document.head.appendChild(document.createElement("meta"));
     probe.style.color = `var(--${name})`;

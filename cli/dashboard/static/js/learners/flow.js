@@ -8,7 +8,7 @@ import { shape } from "../parts/marks.js";
 import { isUnverified, lookOf } from "./looks.js";
 import { nameOf, tally } from "./tally.js";
 
-const ARROWS_UP_TO = 5;
+const ARROWS_UP_TO = 3;
 const WIDTH = 400;
 const SEAT = 17;
 const NAMES_FROM = 12;
@@ -49,7 +49,7 @@ export const flowPicture = memo((data, selected) => {
     data.learners.some(isUnverified) && " Amber was taken unverified.",
     data.flows.some((flow) => !flow.taken) && " Grey was all refused.",
   ];
-  return h("div", h("svg.map.flow", props, content), h("p.note.key", key));
+  return h("div", h(isFew ? "svg.map.flow.few" : "svg.map.flow", props, content), h("p.note.key", key));
 });
 
 function open({ target }) {

@@ -1,6 +1,6 @@
 import { h } from "../core/dom.js";
 import { clock, Feed } from "../core/feed.js";
-import { count, plural } from "../core/format.js";
+import { count, plural, words } from "../core/format.js";
 import { adjust, param } from "../core/route.js";
 import { card, field, outdated, waiting } from "../parts/basics.js";
 import { time, weights } from "../trainers/page.js";
@@ -22,17 +22,18 @@ export function learnersPage(run) {
   if (!read.data) return waiting(read, "the learners");
   const learners = tally(read.data);
   const selected = param("peer");
+  const owner = run.viewer.node ? "this learner" : "the founder";
   const lists = h(
     "div.stack",
-    flow(read.data, [...learners.values()], selected),
+    flow(read.data, [...learners.values()], selected, owner),
     roster([...learners.values()], run),
-    work && h("h2.part", run.viewer.node ? "This learner" : "The founder"),
+    work && h("h2.part", words(owner)),
     work && h("div.columns", time(work), weights(work)),
   );
   return [outdated(read), h("div.split", lists, selected ? learnerDetail(selected, learners, run) : null)];
 }
 
-function flow(data, learners, selected) {
+function flow(data, learners, selected, owner) {
   const unchecked = taken(learners.filter(isUnverified).flatMap((learner) => learner.inward));
   const unseen = data.left_out > 0 ? `, and ${count(data.left_out)} more that are not shown` : "";
   const figure = (name, value, label, tone) =>
@@ -46,12 +47,12 @@ function flow(data, learners, selected) {
     "div.stack",
     h(
       "dl.totals",
-      figure("taken", taken(data.flows), "Groups taken"),
-      unchecked > 0 && figure("unverified", unchecked, "Of those, unverified", "warn"),
-      figure("refused", refused(data.flows), "Offers refused"),
+      figure("taken", taken(data.flows), "Taken"),
+      unchecked > 0 && figure("unverified", unchecked, "Unverified", "warn"),
+      figure("refused", refused(data.flows), "Refused"),
     ),
     reasonList(byReason(data.flows), data.reasons),
-    h("p.note", "Each count is its taker's own word, but for those of the ledger that this dashboard reads."),
+    h("p.note", `What ${owner} took is from its ledger. The other counts are their takers' own word.`),
   );
   return card(
     "The flow of shared groups",

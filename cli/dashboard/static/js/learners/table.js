@@ -23,13 +23,13 @@ const COLUMNS = [
     title: "Condition",
     cell: (each) => h("span", { title: each.why }, badge(lookOf(each))),
   },
-  { key: "model", title: "Model", needs: "medium", cell: own((each) => each.model) },
+  { key: "model", title: "Model", needs: "large", cell: own((each) => each.model) },
   { key: "step", title: "Step", isNumber: true, needs: "small", cell: own((each) => count(each.step)) },
   {
     key: "reward",
     title: "Own reward",
     isNumber: true,
-    needs: "large",
+    needs: "medium",
     cell: own((each) => score(each.reward)),
   },
   {
@@ -44,10 +44,16 @@ const COLUMNS = [
     key: "refused",
     title: "Refused",
     isNumber: true,
-    needs: "large",
+    needs: "medium",
     cell: own((each) => count(refused(each.inward))),
   },
-  { key: "gave", title: "Gave", isNumber: true, cell: (each) => count(taken(each.outward)) },
+  {
+    key: "gave",
+    title: "Gave",
+    isNumber: true,
+    needs: "small",
+    cell: (each) => claimed(count(taken(each.outward))),
+  },
 ];
 
 const placing = ({ isNumber, needs }) => ({ class: isNumber && "number", "data-needs": needs });

@@ -31,6 +31,7 @@ const CHARTS = [
     title: "Groups a step",
     about: "Its own make up for those that others do not supply.",
     lines: {},
+    colours: ["accent", "teal"],
     format: count,
     shared: { lines: { groups: "Own", shared_groups: "Shared" } },
   },
@@ -102,11 +103,11 @@ const history = memo((series, isShared) => {
   return [h("header", h("h2", "Step by step"), h("p.note", hints)), h("div.charts", figures)];
 });
 
-function linesOf({ key, title, lines = { [key]: title }, prefix }, metrics) {
+function linesOf({ key, title, lines = { [key]: title }, prefix, colours = COLOURS }, metrics) {
   const family = () => [...metrics.keys()].filter((each) => each.startsWith(prefix)).sort();
   const names = prefix ? family().map((each) => [each, each.slice(prefix.length)]) : Object.entries(lines);
   return names
-    .map(([metric, name], place) => ({ metric, name, colour: COLOURS[place], ...metrics.get(metric) }))
+    .map(([metric, name], place) => ({ metric, name, colour: colours[place], ...metrics.get(metric) }))
     .filter((line) => line.steps);
 }
 

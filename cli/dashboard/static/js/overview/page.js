@@ -2,7 +2,7 @@ import { h } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
 import { count, percent, shortId } from "../core/format.js";
 import { link } from "../core/route.js";
-import { button, icon, meter, submitted } from "../parts/basics.js";
+import { button, icon, meter, prose, submitted } from "../parts/basics.js";
 import { HEALTH, looks, mark } from "../parts/marks.js";
 import { ask, orderButton, whyNot } from "../parts/orders.js";
 import { charts } from "./charts.js";
@@ -85,7 +85,7 @@ function alert({ kind, severity, text, remedy, peer }) {
     "li.notice",
     { key: `${kind} ${peer}`, "data-alert": kind, "data-tone": look.tone },
     h("span.badge", mark(look), look.word),
-    h("div", h("strong", text), h("p", remedy)),
+    h("div", h("strong", text), h("p", prose(remedy))),
     peer && h("a", { href: link("peers", { peer }) }, `See ${shortId(peer)}`),
   );
 }

@@ -1,7 +1,7 @@
 // Plotly is large and slow to start, so it loads after the first paint and draws what is in sight first.
 
 import { h } from "../core/dom.js";
-import { theme } from "../core/theme.js";
+import { wornTheme } from "../core/theme.js";
 import { figure } from "./figure.js";
 
 const PLOTLY = "vendor/plotly.min.js";
@@ -27,7 +27,7 @@ export function drawCharts() {
 const pause = () => new Promise((resolve) => setTimeout(resolve));
 const hosts = () => [...document.querySelectorAll("[data-chart]")];
 const chartOf = (host) => wanted.get(host.dataset.chart);
-const looksOf = ({ parentElement: box }) => `${theme()} ${box.clientWidth} ${box.clientHeight}`;
+const looksOf = ({ parentElement: box }) => `${wornTheme()} ${box.clientWidth} ${box.clientHeight}`;
 
 function isDue(host) {
   const last = drawn.get(host);

@@ -32,6 +32,10 @@ export const iconButton = (name, label, onclick, isDisabled = false) =>
 /** Another's words, on one line and with a direction of their own. */
 export const foreign = (text) => h("bdi", oneLine(text));
 
+/** A sentence of the server's, with what it has in backticks as code. */
+export const prose = (text = "") =>
+  text.split("`").map((part, place) => (place % 2 ? h("code", part) : part));
+
 export const passage = (text) => h("div.passage", { dir: "auto" }, text || h("i.muted", "Empty"));
 
 export const claimed = (text) => h("bdi.claimed", { title: `Self-reported: ${text}` }, oneLine(String(text)));

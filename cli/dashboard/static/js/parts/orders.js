@@ -3,7 +3,7 @@
 import { post } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
 import { beat } from "../core/feed.js";
-import { button, iconButton, submitted } from "./basics.js";
+import { button, iconButton, prose, submitted } from "./basics.js";
 
 const WAITING = "Waiting for the trainers to commit the order…";
 const UNANSWERED = "The order may still have been given, so look before you repeat it.";
@@ -93,4 +93,4 @@ export const orderViews = () => [
   question && dialog(question),
 ];
 
-export const whyNot = (viewer) => viewer.why_not && h("p.note.why-not", viewer.why_not);
+export const whyNot = (viewer) => viewer.why_not && h("p.note.why-not", prose(viewer.why_not));

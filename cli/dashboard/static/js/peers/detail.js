@@ -5,7 +5,7 @@ import { Feed } from "../core/feed.js";
 import { ago, count, percent, shortId, timing, total, words } from "../core/format.js";
 import { link } from "../core/route.js";
 import { clip } from "../core/text.js";
-import { claimed, empty, facts, foreign, peerLink, tag, waiting } from "../parts/basics.js";
+import { claimed, empty, facts, foreign, peerLink, prose, tag, waiting } from "../parts/basics.js";
 import { badge, CONDITIONS } from "../parts/marks.js";
 import { panel } from "../parts/panel.js";
 import { transcript } from "../rollouts/transcript.js";
@@ -59,7 +59,7 @@ function refusals({ rejected }, reasons) {
       { key: reason },
       h("strong", words(reason)),
       h("b", count(many)),
-      h("p.note", reasons.get(reason)),
+      h("p.note", prose(reasons.get(reason))),
     );
   return h(
     "ul.refusals",
