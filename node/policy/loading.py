@@ -118,6 +118,7 @@ def load_start(policy: Policy, facts: ModelFacts, shards: ShardStore) -> None:
 def seed_from_cache(facts: ModelFacts, shards: ShardStore) -> None:
     """Make the weights' shards from the hub's local cache, if it has that very model. Never goes online."""
     try:
+        build_policy(facts, torch.device("meta"))  # Refuses a config that is larger than its weights.
         cached = _read_pretrained(_cached_snapshot(facts.name), config=_parse_config(facts.config))
     except Exception as error:
         log.info("the model is not in the hub's cache: %s", describe(error))
@@ -206,6 +207,17 @@ def _too_many_layers(key: str, value: object) -> bool:
 def go_offline() -> None:
     """Keep this process from the hub, where some of transformers' models look for kernels by themselves."""
     constants.HF_HUB_OFFLINE = True
+
+
+@contextmanager
+def kept_offline() -> Iterator[None]:
+    """As `go_offline`, for a node that may be one call in a longer program."""
+    before = constants.HF_HUB_OFFLINE
+    go_offline()
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def quiet_libraries() -> None:

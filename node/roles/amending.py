@@ -12,13 +12,15 @@ from ..run.invite import Invite
 from ..run.settings import Settings
 from ..tasks.course import Course
 from .ordering import carry_out, owners_key
-from .owner import amendment, differences
+from .owner import NO_ORDERS, amendment, differences
 
 
 def amend(
     target: Folder | Invite, key: Identity | None, settings: Settings, beside: Path, activity: Activity
 ) -> list[str]:
     """Returns what it changed, once that is committed."""
+    if settings.mode == "share":
+        raise NodeError(NO_ORDERS)
     owner, changes = owners_key(target, key), dict[str, str]()
     activity.doing("reading the tasks and rewards")
     course = Course.load(settings, beside)

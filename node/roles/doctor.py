@@ -146,6 +146,9 @@ async def _swarm(
 
 async def _trainers(member: Member) -> Finding:
     link, state = member.link, lambda: member.run.state
+    if state().recipe.share:
+        count = len(link.discovery.neighbours)
+        return Finding("swarm", "ok", f"a share run; {count} peer(s) answer, and a learner needs none")
     link.activity.doing("reading the ledger")
     try:
         while not await asyncio.wait_for(member.catch_up(), PATIENCE):
@@ -163,6 +166,8 @@ async def _trainers(member: Member) -> Finding:
 
 
 def _fit(run: Run, home: Path, compute: Compute, options: Options) -> Finding:
+    if run.state.recipe.share:
+        return Finding("run", "ok", f"A learner's own model decides what it takes. {ADDRESS_NOTICE}")
     try:
         build_policy(run.manifest.model, torch.device("meta"))
     except NodeError as error:

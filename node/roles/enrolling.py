@@ -2,21 +2,24 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from ...swarm.files import write_durably
 from ..errors import NodeError
 from ..policy.compute import Compute, make_repeatable
-from ..policy.loading import go_offline, quiet_libraries
-from ..recipe import Share
+from ..policy.loading import kept_offline, quiet_libraries
+from ..recipe import Share, Verification
 from ..report.activity import Activity
+from ..rollouts.offers import TOLERANCE
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
 from ..run.needs import Needs, amount
 from ..run.settings import ModelSettings, Settings
-from ..run.syllabus import settings_from, syllabus_of
+from ..run.syllabus import as_run_file, settings_from, syllabus_of
 from ..tasks.course import Course
 from . import owner
 from .costs import ADDRESS_NOTICE, held_to
@@ -47,7 +50,7 @@ async def found_and_learn(
         if (memory := folder.recall()).role not in (None, "learner") or memory.chain:
             raise NodeError(f"{home} is the folder of another run's node. Name another --dir.")
         run, subject = await compute(open_chain, folder, None, course, beside, compute.device, activity)
-        with run:
+        with run, kept_offline():  # From here on, every model is a stranger's.
             petitions = _amendments(folder, run, course, activity)
             async with listen(folder, run.id, (), options, activity) as link:
                 _invite_learners(link, run)
@@ -80,8 +83,10 @@ async def join_as_learner(
             opening = (folder, founding, course, beside, compute.device, activity)
             run, subject = await compute(open_chain, *opening)
             stack.enter_context(run)
-            go_offline()  # From here on, every model is a stranger's.
+            stack.enter_context(kept_offline())  # From here on, every model is a stranger's.
             activity.note(f"Joined run {link.run.hex()[:12]} as the learner {link.network.id}.")
+            if settings is None and not (run_file := folder.path / "run.toml").exists():
+                write_durably(run_file, as_run_file(course.settings).encode())
             petitions = _amendments(folder, run, course, activity)
             learner = Learner(Member(run, link, activity), founding, folder.identity(), subject, compute)
             await learner.learn(petitions)
@@ -142,11 +147,11 @@ def open_chain(
         return chain, Subject.prepare(course, chain.manifest.model, chain.shards, device)
     shards = folder.fresh_shards()
     model, subject = import_subject(course, beside, shards, device, activity)
-    recipe = course.recipe(subject.opening_verification(activity))
+    recipe = course.recipe(Verification(numerics="exact", **asdict(TOLERANCE)))
     assert recipe.share is not None
     activity.note(
         f"Training {model.name} takes over {amount(Needs.of(model).training_memory)} of memory, and the "
-        f"others' models that it verifies with up to {amount(2 * recipe.share.hold_bytes(model.bulk))} more."
+        f"models that it verifies with at most {amount(2 * recipe.share.hold_bytes(model.bulk))} more."
     )
     swarm, syllabus = (founding.id, None) if founding else (None, syllabus_of(course.settings))
     return owner.found(

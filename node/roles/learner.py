@@ -54,7 +54,8 @@ class Learner:
                 self._member.append([self._student.sign(self._run.state.ordered(order))])
         if self._run.state.ended:
             self._activity.note(
-                f"This learner ended at step {self._run.state.step}. Raise training.steps to go on."
+                f"This learner ended at step {self._run.state.step}. "
+                "To go on, raise training.steps in its run file."
             )
             return
         await self._serve()

@@ -5,6 +5,7 @@ import logging
 import random
 import shutil
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,12 +13,13 @@ from ...swarm.bell import Bell
 from ...swarm.errors import BadMessage, SwarmError
 from ...swarm.identity import short_id
 from ...swarm.wire import Signed
-from ..errors import NodeError
+from ..errors import NodeError, describe
 from ..policy.compute import Compute
 from ..recipe import Share
 from ..records import Group, Offer
 from ..report.cards import CARD, Card
 from ..rollouts.offers import MAX_OFFERS, OFFERS, OffersRequest
+from ..rollouts.seats import Seats
 from ..run.manifest import Manifest
 from ..run.needs import amount
 from ..run.routes import is_near
@@ -27,8 +29,6 @@ from .mirroring import Copy, Shadow
 from .picking import TRIES, Picker, Stall
 
 MAX_VISITS, MAX_COPIES = 32, 8
-IDLE_STEPS = 16
-"""A sender of which nothing was taken for so many of our steps gives up its room to one that waits."""
 _RESTS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
 """Seconds after each failed visit. The peer may be no learner, or one that is still loading its model."""
 
@@ -45,7 +45,7 @@ class Market:
     ) -> None:
         """`founder` follows the chain that the invite names, unless that is our own."""
         self.met: set[str] = set()
-        """The learners whose groups we could use now."""
+        """The first learners that we have met, whether or not we could hold their models."""
         self.changed = Bell()
         self._member = member
         self._run = member.run
@@ -56,11 +56,9 @@ class Market:
         self._scratch = scratch
         self._stalls: dict[str, Stall] = {}
         self._copies: dict[str, Copy] = {}
-        self._useful: dict[str, int] = {}
-        """Our turn at which each copy was made or last of use."""
+        self._seats = Seats()
         self._visits: dict[str, asyncio.Task[None]] = {}
         self._told: set[str] = set()
-        self._turn = 0
         self._picking = asyncio.Lock()
 
     @property
@@ -77,18 +75,21 @@ class Market:
             while self._share.quota(self._run.state.recipe.training)[0]:
                 for peer in [peer for peer, visit in visits.items() if visit.done()]:
                     del visits[peer]
-                new = [each for each in discovery.holders - visits.keys() if not self._is_shunned(each)]
+                    self._seats.leave(peer)
+                new = list(filter(self._is_welcome, discovery.holders - visits.keys()))
+                if new and len(visits) == MAX_VISITS:
+                    self._evict(visits)
                 for peer in random.sample(new, min(len(new), MAX_VISITS - len(visits))):
                     visits[peer] = tasks.create_task(self._keep_visiting(peer))
+                    self._seats.seat(peer)
                 await discovery.changed.wait(1.0)
 
     async def pick(self) -> list[Group]:
         """For the next step. Each sender is then asked once more."""
         async with self._picking:
             groups = await self._compute(self._picker.pick, dict(self._stalls), self._share)
-        self._turn += 1
-        self._useful |= {group.worker: self._turn for group in groups if group.worker in self._copies}
-        for peer in [each for each in self.met if self._is_shunned(each)]:
+        self._seats.next_turn(group.worker for group in groups)
+        for peer in [each for each in self._stalls if self._picker.trust.is_shunned(each)]:
             self._member.activity.warn(f"An offer of {short_id(peer)} was false. No more of its are taken.")
             self._visits[peer].cancel()
         self.changed.ring()
@@ -107,8 +108,13 @@ class Market:
             async with asyncio.timeout(FAREWELL_SECONDS):
                 await asyncio.gather(*map(wait_for, list(self._visits)))
 
-    def _is_shunned(self, peer: str) -> bool:
-        return self._picker.trust.is_shunned(peer)
+    def _is_welcome(self, peer: str) -> bool:
+        return not (self._picker.trust.is_shunned(peer) or self._seats.is_evicted(peer))
+
+    def _evict(self, among: Iterable[str]) -> bool:
+        if (idlest := self._seats.evict(among)) is not None:
+            self._visits[idlest].cancel()
+        return idlest is not None
 
     async def _card_of(self, peer: str) -> Card:
         return await self._network.call(peer, CARD, ManifestRequest(run=self._run.swarm))
@@ -118,13 +124,16 @@ class Market:
             try:
                 await self._visit(peer)
             except _NoRoom as error:
-                self._tell_once(peer, f"{error} Raise share.hold_gb to verify and use its groups.")
+                self._tell_once(peer, f"{error} Raise share.hold_gb, and any cap, to use its groups.")
                 rest = _RESTS[-1]
             except NodeError as error:
                 self._tell_once(peer, f"The groups of {short_id(peer)} cannot be verified here. {error}")
                 rest = _RESTS[-1]
             except SwarmError as error:
                 log.debug("no offers from %s: %r", peer, str(error))
+            except Exception as error:  # A stranger's model, chain or patch may raise anything.
+                self._tell_once(peer, f"The model of {short_id(peer)} cannot be loaded: {describe(error)}")
+                rest = _RESTS[-1]
             finally:
                 await self._leave(peer)
             if peer not in self._member.link.discovery.neighbours:
@@ -135,20 +144,23 @@ class Market:
         """Until it fails."""
         card, since = await self._card_of(peer), 0
         await self._follow_founder(card)
-        if self._share.accept == "verified":
-            await self._copy(peer, card)
+        try:
+            if self._share.accept == "verified":
+                await self._copy(peer, card)
+        finally:
+            if len(self.met) < MAX_VISITS:
+                self.met.add(peer)
+            self.changed.ring()
         self._member.activity.note(f"Met {short_id(peer)}, which trains {card.model[:100]}.")
-        self.met.add(peer)
-        self.changed.ring()
         while True:
             most = min(TRIES * self._share.quota(self._run.state.recipe.training)[1], MAX_OFFERS)
             request = OffersRequest(run=self._run.swarm, since=since, most=most)
             reply = await self._network.call(peer, OFFERS, request)
-            turn = self._turn
+            turn = self._seats.turn
             await self._follow_founder(card)
             if reply.offers:
                 since = 1 + await self._stock(peer, card, reply.offers, most)
-                await self.changed.until(lambda: self._turn > turn)  # noqa: B023
+                await self.changed.until(lambda: self._seats.turn > turn)  # noqa: B023
             else:
                 await asyncio.sleep(OFFERS.wait if reply.finished else _RESTS[0])
 
@@ -180,17 +192,17 @@ class Market:
         self._require_room(peer, manifest.model.bulk)
         path = self._scratch / card.chain.hex()
         self._copies[peer] = copy = Copy.open(path, signed, self._member.link, self._compute)
-        self._useful[peer] = self._turn
+        self._seats.seat(peer)
         await copy.build(self._run)
 
     def _require_room(self, peer: str, size: int) -> None:
-        room = self._share.hold_bytes(self._run.manifest.model.bulk)
+        caps, room = self._member.link.options.caps, self._share.hold_bytes(self._run.manifest.model.bulk)
+        # A quarter of each cap, at twice a model's size in memory and up to six times on disk.
+        room = min(room, (caps.memory or 8 * room) // 8, (caps.disk or 24 * room) // 24)
         held = sum(each.run.manifest.model.bulk for each in self._copies.values())
         if held + size <= room and len(self._copies) < MAX_COPIES:
             return
-        idlest = min(self._useful, key=self._useful.__getitem__, default=None)
-        if size <= room and idlest is not None and self._turn - self._useful[idlest] >= IDLE_STEPS:
-            self._visits[idlest].cancel()
+        if size <= room and self._evict(self._copies):
             raise SwarmError("its room is being cleared")
         raise _NoRoom(
             f"The model of {short_id(peer)} takes {amount(size)}, and this learner holds {len(self._copies)} "
@@ -198,9 +210,7 @@ class Market:
         )
 
     async def _leave(self, peer: str) -> None:
-        self.met.discard(peer)
         self._stalls.pop(peer, None)
-        self._useful.pop(peer, None)
         if (copy := self._copies.pop(peer, None)) is not None:
             await self._compute(copy.drop)  # After any model work that still reads it.
 

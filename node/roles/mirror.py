@@ -2,13 +2,11 @@
 
 import logging
 import unicodedata
-from dataclasses import asdict
 from typing import Self
 
 import torch
 
 from ...swarm.errors import BadMessage
-from ...verify import Tolerance
 from ..errors import NodeError, describe
 from ..policy.loading import build_policy
 from ..policy.packing import Packer
@@ -16,14 +14,12 @@ from ..policy.versions import Versions
 from ..recipe import Recipe
 from ..records import Offer, Refusal, unpack_ids
 from ..report.spelling import Spelling
-from ..rollouts.checking import check, tolerance_of
-from ..rollouts.offers import slot_of
+from ..rollouts.checking import check
+from ..rollouts.offers import TOLERANCE, slot_of
 from ..rollouts.plan import job_for
 from ..run.folder import Run
 from ..tasks.task import Task
 
-WIDEST = Tolerance().scaled(20)
-"""A sender's manifest may ask for more than the default tolerances, as GPT-2 needs, up to these."""
 MAX_FRAME = 4096
 """Characters that a sender's chat template may add to a task."""
 
@@ -38,8 +34,6 @@ class Mirror:
         self.versions = versions
         self._spelling = spelling
         self._packer = Packer(versions.policy)
-        asked = asdict(tolerance_of(run.manifest.recipe.verification))
-        self._tolerance = Tolerance(**{name: min(asked[name], most) for name, most in asdict(WIDEST).items()})
 
     @classmethod
     def of(cls, run: Run, device: torch.device) -> Self:
@@ -72,7 +66,7 @@ class Mirror:
             return Refusal.WRONG_QUESTION
         if self.versions.checked != (offer.version, offer.policy_hash) or self.versions.held != offer.version:
             self.versions.reach_checked(offer.version)
-        finding = check(self._packer, job, offer.completions, self._tolerance)
+        finding = check(self._packer, job, offer.completions, TOLERANCE)
         if finding.refusal is not None:
             return finding.refusal
         for reply, rollout in zip(offer.replies, finding.rollouts, strict=True):
@@ -84,8 +78,6 @@ class Mirror:
         """Whether the prompt holds each of the task's messages in turn, and little else."""
         said = [task.prompt] if isinstance(task.prompt, str) else [each["content"] for each in task.prompt]
         room = MAX_FRAME + sum(map(len, [system or "", *said]))
-        if len(prompt) > 4 * room:  # No token is under a byte.
-            return False
         text, cursor = _bare(self._spelling.reply(prompt)), 0
         for message in map(_bare, said):
             if (found := text.find(message, cursor)) < 0:

@@ -13,6 +13,7 @@ from ...swarm.shards import Blob, MissingShard
 from ...swarm.wire import MIB, Signed
 from ..policy.compute import Compute
 from ..policy.loading import seed_from_cache
+from ..records import Commit
 from ..report.activity import Activity
 from ..run.folder import Run
 from ..run.needs import Needs
@@ -37,6 +38,10 @@ class Shadow(Member):
 
     def take_over_the_link(self) -> None:
         pass
+
+    def _announce(self, commits: list[Commit]) -> None:
+        """Nobody reads its status, which a stranger could make slow to sum up."""
+        self.committed.ring()
 
     async def follow(self) -> None:
         """Take in what its learner has committed, and renew the allowance for its shards."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ...swarm.errors import BadMessage
-from ...swarm.wire import Signed, derive
+from ...swarm.wire import KIB, Signed, derive
 from ..errors import NodeError
 from ..learn.objective import advantages
 from ..policy.pack import Transcript
@@ -26,6 +26,8 @@ from .mirror import Mirror
 TRIES = 3
 """How many of a sender's offers are looked at in a step, for each that may be taken."""
 _REMEMBERED = 1 << 14
+_TOKEN_BYTES = 72
+"""What an offer may spend on each token that its replies may have: an id, a logit and its text."""
 
 log = logging.getLogger(__name__)
 
@@ -70,16 +72,19 @@ class Picker:
                     if refused.why in CHEATING:
                         self.trust.shun(sender)
                         stall.offers.clear()
+                    elif refused.why is not Refusal.UNLIKELY:  # That one is noted already.
+                        self.trust.note(sender, 0.0)
         return groups
 
-    def remember(self, offer: Offer) -> bool:
-        """Returns whether it is new. The same replies to the same question are one group, whoever signs."""
-        task = self._subject.course.source.at(offer.task)
-        key = derive(rank(task.prompt).to_bytes(8), *sorted(reply.text for reply in offer.replies))
-        is_new, self._seen[key] = key not in self._seen, None
+    def remember(self, offer: Offer) -> None:
+        self._seen[self._gist(offer)] = None
         if len(self._seen) > _REMEMBERED:
             self._seen.popitem(last=False)
-        return is_new
+
+    def _gist(self, offer: Offer) -> bytes:
+        """The same replies to the same question are one group, whoever signs."""
+        task = self._subject.course.source.at(offer.task)
+        return derive(rank(task.prompt).to_bytes(8), *sorted(reply.text for reply in offer.replies))
 
     def _adopt(self, sender: str, signed: Signed, mirror: Mirror | None, share: Share) -> Group:
         state, subject = self._run.state, self._subject
@@ -90,10 +95,13 @@ class Picker:
         except NodeError as error:  # Such as a task that is too long for our model.
             log.info("cannot use task %d: %r", offer.task, str(error))
             raise _Refused(Refusal.UNUSABLE) from None
+        if self._is_oversized(signed, offer, prompt):
+            raise _Refused(Refusal.UNUSABLE)
+        if self._gist(offer) in self._seen:
+            raise _Refused(Refusal.DUPLICATE)
         if share.accept == "verified":
             self._verify(offer, task, mirror)
-        if not self.remember(offer):
-            raise _Refused(Refusal.DUPLICATE)
+        self.remember(offer)  # Only now, or a forged copy could shut the true one out.
         rollouts = [each for reply in offer.replies if (each := self._retold(prompt, reply))]
         if len(rollouts) < 2:
             raise _Refused(Refusal.FLAT)
@@ -120,6 +128,13 @@ class Picker:
         if (signed.signer, offer.run, len(offer.replies)) != (sender, self._run.swarm, size):
             raise _Refused(Refusal.MALFORMED)
         return offer
+
+    def _is_oversized(self, signed: Signed, offer: Offer, prompt: bytes) -> bool:
+        """Whether it would cost far more to check, to read or to keep than a group of our own."""
+        sampling = self._run.state.recipe.sampling
+        replies = sampling.group_size * (sampling.max_tokens + 1) * _TOKEN_BYTES
+        is_long_winded = len(offer.prompt) > 8 * len(prompt) + 2 * KIB
+        return is_long_winded or len(signed.body) > len(offer.prompt) + replies + KIB
 
     def _verify(self, offer: Offer, task: Task, mirror: Mirror | None) -> None:
         if mirror is None:

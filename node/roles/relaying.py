@@ -58,6 +58,8 @@ async def _follow(link: Link, folder: Folder, relay: Relay, disk: int) -> None:
         member = Member(run, link, activity)
         following = Following(member, heed)
         await member.serve()
+        if run.state.recipe.share:  # Its learners may go on when the founder's chain has ended.
+            await supervise(following.run(lanes=2), narrate())
         await member.take_leave(await supervise(following.until_ended(), following.run(lanes=2), narrate()))
         await member.see_off()
 

@@ -31,8 +31,8 @@ from ..records import (
 from ..report.activity import Activity
 from ..report.metrics import measure, stamped
 from ..report.spelling import Spelling
-from ..rollouts.checking import check, tolerance_of
-from ..rollouts.offers import own_slots
+from ..rollouts.checking import check
+from ..rollouts.offers import TOLERANCE, own_slots
 from ..rollouts.plan import job_for
 from ..rollouts.tally import Tally
 from ..run.chain import Certificate
@@ -107,10 +107,10 @@ class Student:
         progress = self._activity.doing(f"step {state.step + 1}: generating {count} groups", "%")
         with timesheet.doing("generating"):
             answers = TransformersEngine(self._versions.reach(state.step)).generate(jobs, progress)
-        groups, work, tolerance = [], [], tolerance_of(state.recipe.verification)
+        groups, work = [], []
         for slot, task, job, completions in zip(slots, tasks, jobs, answers, strict=True):
             with timesheet.doing("verifying"):
-                finding = check(self._packer, job, completions, tolerance)
+                finding = check(self._packer, job, completions, TOLERANCE)
             if finding.refusal is None:
                 lease = Lease(run=run.id, worker=me.id, serial=0, slot=slot, job=job)
                 answer = Answer(lease=(signed := lease.sign(me)).id, completions=tuple(completions))
@@ -118,8 +118,8 @@ class Student:
                 work.append((task, finding.rollouts))
         if not groups:
             raise NodeError(
-                "None of this learner's own groups passes its own proof, so this machine's arithmetic is "
-                "outside the tolerances. `rollswarm calibrate` measures it."
+                "None of this learner's own groups passes its own proof. Either this machine's arithmetic is "
+                "faulty, or the model has diverged: try a new folder and a lower training.learning_rate."
             )
         with timesheet.doing("scoring"):
             marks = subject.course.mark(work, subject.prompts, state.step)

@@ -8,6 +8,7 @@ from pydantic import Field
 from ...swarm.bell import Bell
 from ...swarm.rpc import Network, Rpc
 from ...swarm.wire import KIB, MIB, Count, Hash, Message, Signed, derive
+from ...verify import Tolerance
 from ..records import Offer, Slot
 from ..run.chain import RunState
 from ..run.folder import Run
@@ -16,6 +17,9 @@ from ..run.sync import require_run
 MAX_OFFERS = 32
 MAX_OFFER_BYTES = 8 * MIB
 """Of one reply, and so of one offer."""
+TOLERANCE = Tolerance(logit_error=0.01, margin=0.02, pooled_error=0.01, pooled_loss=1e-4)
+"""Of every learner, and wide. Training alone can grow float32's errors tenfold, as it does GPT-2's, and a
+sender gains nothing from near-ties that it could not get by changing its own weights."""
 
 
 class OffersRequest(Message):

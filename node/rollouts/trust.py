@@ -26,7 +26,7 @@ class Trust:
         return self.standing(sender) < 0
 
     def standing(self, sender: str) -> float:
-        """The recent share of its best rollouts that we could have written ourselves."""
+        """The recent share of its best rollouts that we could have written. A useless offer counts as 0."""
         return self._standings.get(sender, _NEWCOMER)
 
     def note(self, sender: str, plausible: float) -> None:

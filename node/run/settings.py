@@ -113,12 +113,21 @@ class Settings(Message):
                 share.quota(self.training)[0] >= groups
             ),
             "a share run is open to all who have its invite, so remove access.private": self.access.private,
-            "learners verify in float32, so remove verification.numerics": self.verification.numerics
-            != "exact",
+            "all learners verify alike, so remove [verification]": self.verification
+            != VerificationSettings(),
             "a learner refills no groups, so remove training.refills": self.training.refills,
+            "a learner that takes no groups meets nobody, so remove share.wait_for": (
+                share.wait_for and not share.quota(self.training)[0]
+            ),
         }
         if misfit := next((why for why, is_so in misfits.items() if is_so), None):
             raise NodeError(f"{misfit}.")
+        for reward in self.rewards:
+            if not (reward.use.startswith("builtin:") or reward.safe_for_any_text):
+                raise NodeError(
+                    f"in a share run any peer can have {reward.use} read any text. If it runs no completion "
+                    "outside a sandbox, say so with safe_for_any_text = true."
+                )
         return self.model_copy(update={"mode": "share", "share": share})
 
 

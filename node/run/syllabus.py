@@ -3,6 +3,8 @@
 import json
 import re
 
+import tomlkit
+
 from ..errors import NodeError
 from .manifest import MAX_SYLLABUS, Manifest
 from .settings import Settings, parse_settings
@@ -33,12 +35,22 @@ def settings_from(manifest: Manifest, model: str) -> Settings:
         "mode": "share",
         "model": {"name": model},
         "lora": adapter and adapter.lora.model_dump(exclude={"targets"}),
-        "share": recipe.share.model_dump(include={"groups", "wait_for"}),
+        "share": {
+            "groups": min(recipe.share.quota(recipe.training)[0], recipe.training.groups_per_step // 2)
+        },
     }
     settings = parse_settings(tables, "The run's manifest")
     if not _is_built_in(settings):
         raise NodeError(NEEDS_FILES)
     return settings
+
+
+def as_run_file(settings: Settings) -> str:
+    """For a learner that joined without one."""
+    tables = json.loads(settings.model_dump_json(exclude_defaults=True))
+    if settings.lora is not None:  # An adapter has another default.
+        tables.setdefault("training", {})["learning_rate"] = settings.training.learning_rate
+    return f"# This learner's settings. To change them, edit it and join with --run.\n{tomlkit.dumps(tables)}"
 
 
 def _is_built_in(settings: Settings) -> bool:

@@ -42,6 +42,8 @@ def write_run(folder, model, *, reward="rewards.py:low", rewards=REWARDS, **sect
         "sampling": {"group_size": 4, "max_tokens": 8},
         "training": {"steps": 4, "groups_per_step": 6, "learning_rate": 1e-3, "checkpoint_every": 3},
     }
+    if "share" in sections:
+        tables["[rewards]"]["safe_for_any_text"] = True
     for name, values in sections.items():
         tables[name] = tables.get(name, {}) | values
     lines = ['mode = "share"'] if "share" in sections else []

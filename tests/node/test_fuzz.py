@@ -236,7 +236,7 @@ def test_any_completion_without_a_flaw_can_be_examined(tokens, data):
 
 def test_a_learners_offers(tmp_path, model_folder):
     """Signed again, so that they get as far as the sender's model. None that is taken says anything new."""
-    run_file = write_run(tmp_path, model_folder, eval={"tasks": 0})
+    run_file = write_run(tmp_path, model_folder, share={}, eval={"tasks": 0})
     with closing(Pupil(run_file, tmp_path / "a", "a")) as sender:
         sender.step()
         good, rng, replies = sender.offers[0], random.Random(0), []

@@ -1,6 +1,7 @@
 """What a learner takes of others' offers, and what it refuses."""
 
 import json
+import tomllib
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
@@ -15,9 +16,11 @@ from rollswarm.node.recipe import Share
 from rollswarm.node.records import Offer, Reply, pack_ids, unpack_ids
 from rollswarm.node.report.spelling import Spelling
 from rollswarm.node.rollouts.offers import MAX_OFFER_BYTES, MAX_OFFERS, Shelf
+from rollswarm.node.rollouts.seats import IDLE_STEPS, Seats
 from rollswarm.node.rollouts.trust import Trust
 from rollswarm.node.run.manifest import Manifest
-from rollswarm.node.run.syllabus import settings_from, syllabus_of
+from rollswarm.node.run.settings import parse_settings
+from rollswarm.node.run.syllabus import as_run_file, settings_from, syllabus_of
 from rollswarm.node.run.tokenizer_files import TokenizerFiles
 
 SIGNED = {"accept": "signed"}
@@ -31,7 +34,7 @@ def other_model(tmp_path_factory):
 @pytest.fixture
 def pupil(tmp_path, model_folder):
     """Starts or resumes a learner. The first founds the run."""
-    run_file, pupils = write_run(tmp_path / "run", model_folder, eval={"tasks": 0}), []
+    run_file, pupils = write_run(tmp_path / "run", model_folder, share={}, eval={"tasks": 0}), []
     with ExitStack() as stack:
 
         def start(name, home=None, **tables):
@@ -120,6 +123,17 @@ def test_one_forgery_ends_a_senders_welcome(pupil, sender, name):
     assert [each["groups"] for each in resumed.metrics[1:]] == [6, 6]
 
 
+def test_errors_a_hundred_times_float32s_usual_ones_are_no_forgery(pupil, sender):
+    def blurred(completion):
+        proof = torch.frombuffer(bytearray(completion.proof), dtype=torch.float32) + 2e-3
+        return completion.model_copy(update={"proof": proof.numpy().tobytes()})
+
+    receiver, signed = pupil("receiver"), sender.offers[0]
+    completions = tuple(map(blurred, signed.open(Offer).completions))
+    receiver.hear(sender, [altered(sender, signed, completions=completions)])
+    assert len(receiver.step()) == 1
+
+
 def test_what_cannot_be_checked_is_dropped_without_blame(pupil, sender):
     receiver, (first, second, third, *rest) = pupil("receiver"), sender.offers
     doubtful = [
@@ -130,6 +144,27 @@ def test_what_cannot_be_checked_is_dropped_without_blame(pupil, sender):
     receiver.hear(sender, doubtful + rest)
     assert len(receiver.step()) == 2
     assert receiver.refused(sender) == {"wrong_question": 1, "unverified": 2}
+
+
+def test_an_offer_far_larger_than_our_own_is_not_read(pupil, sender):
+    receiver, (first, second, *_) = pupil("receiver"), sender.offers
+    padded = altered(sender, first, prompt=pack_ids([BOS] * 900) + first.open(Offer).prompt)
+    receiver.hear(sender, [padded, saying(sender, second, "a", "b", "c", "d" * 9999)])
+    assert (receiver.step(), receiver.refused(sender)) == ([], {"unusable": 2})
+    assert receiver.student.picker.trust.standing(sender.id) < Trust(b"").standing("a newcomer")
+
+
+def test_an_idle_sender_gives_up_its_seat_and_stays_away_for_as_long():
+    seats = Seats()
+    seats.seat("idle"), seats.seat("useful")
+    for _ in range(IDLE_STEPS):
+        assert seats.evict(["idle", "useful"]) is None
+        seats.next_turn(["useful"])
+    assert [seats.evict(["idle", "useful"]) for _ in range(2)] == ["idle", None]
+    for _ in range(IDLE_STEPS):
+        assert seats.is_evicted("idle")
+        seats.next_turn([])
+    assert not seats.is_evicted("idle")
 
 
 def test_without_the_senders_model_only_a_learner_that_chose_so_takes_its_word(pupil, sender):
@@ -237,10 +272,11 @@ BUILT_IN = {"tasks": {"source": "builtin:arithmetic"}, "rewards": [{"use": "buil
 
 def test_a_manifest_gives_the_way_of_training_but_cannot_lower_a_guard():
     syllabus = syllabus_of(RunConfig(model="theirs", mode="share", **BUILT_IN).settings)
-    lax = {"accept": "signed", "max_surprise": 1e3, "hold_gb": 1e5, "per_sender": 3}
-    settings = settings_from(founded(syllabus, groups=3, **lax), "ours")
+    lax = {"accept": "signed", "max_surprise": 1e3, "hold_gb": 1e5, "per_sender": 7, "wait_for": 8}
+    settings = settings_from(founded(syllabus, groups=7, **lax), "ours")
     assert (settings.model.name, settings.training.learning_rate) == ("ours", 0.5)
-    assert settings.share == Share(groups=3)
+    assert settings.share == Share(groups=4)
+    assert parse_settings(tomllib.loads(as_run_file(settings)), "its run file") == settings
 
 
 @pytest.mark.parametrize(
@@ -250,8 +286,8 @@ def test_a_manifest_gives_the_way_of_training_but_cannot_lower_a_guard():
         {"tasks": {"source": "hf:some/data"}},
         {"tasks": {"source": "builtin:arithmetic", "held_out": "env.py:Name"}},
         {"tasks": {"source": "gym:chain_sum", "options": {"data_file": "secret.txt"}}},
-        {"rewards": [{"use": "os:system"}]},
-        {"rewards": [{"use": "builtin:number"}, {"use": "rewards.py:correct"}]},
+        {"rewards": [{"use": "os:system", "safe_for_any_text": True}]},
+        {"rewards": [{"use": "builtin:number"}, {"use": "rewards.py:correct", "safe_for_any_text": True}]},
     ],
     ids=str,
 )
@@ -267,7 +303,10 @@ def test_a_manifest_cannot_name_files_or_code(named):
         ({"share": {"groups": 8}}, "one of its own"),
         ({"share": {"accept": "anything"}}, "share.accept"),
         ({"access": {"private": True}}, "remove access.private"),
-        ({"verification": {"numerics": "bf16"}}, "remove verification.numerics"),
+        ({"verification": {"numerics": "bf16"}}, "all learners verify alike"),
+        ({"verification": {"margin": 1.0}}, "all learners verify alike"),
+        ({"share": {"groups": 0, "wait_for": 1}}, "remove share.wait_for"),
+        ({"rewards": "rewards.py:correct"}, "say so with safe_for_any_text"),
         ({"training": {"refills": 1}}, "remove training.refills"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -41,7 +42,7 @@ def test_learners_of_two_kinds_swap_groups_outlive_the_founder_and_resume(
     assert "without checking" not in second.output
 
     founder.signal(signal.SIGKILL)
-    alone = len(metrics(b)) + 8
+    alone = len(metrics(b)) + 8  # By then the six offers that it may hold are gone.
     second.until(lambda: len(metrics(b)) > alone + 2, "steps with nobody else")
     assert [(each["groups"], each["shared_groups"]) for each in metrics(b)[alone : alone + 2]] == [(6, 0)] * 2
     third = learner(nodes, second.invite(b), c, model_folder, "--run", run_file)
@@ -94,8 +95,10 @@ def test_a_run_of_built_ins_takes_no_file_and_says_what_each_choice_means(
     second.until(lambda: shared(b) >= 2, "signed groups")
     founder.says("Raise share.hold_gb")
     assert shared(a) == 0
-    assert not list(b.glob("mirrors/*"))
+    assert not list(a.glob("mirrors/*"))
     assert json.loads(nodes.run("status", invite, "--json"))["step"] > 0
+    assert "takes no orders" in nodes.run("amend", a, b / "run.toml", status=1)
+    assert "a share run" in nodes.run("doctor", invite, "--home", c)
 
 
 def test_learners_end_with_their_steps_and_a_longer_file_goes_on(nodes, tmp_path, model_folder):
@@ -118,3 +121,15 @@ def test_learners_end_with_their_steps_and_a_longer_file_goes_on(nodes, tmp_path
     write_run(tmp_path / "run", model_folder, share={}, training={"steps": 6})
     assert "Amending training.steps: 4 → 6" in nodes.train(run_file, a).ends()
     assert len(hashes(a)) == 7
+
+
+def test_a_sender_whose_weights_are_cut_short_is_passed_over(nodes, tmp_path, model_folder):
+    a, b = tmp_path / "a", tmp_path / "b"
+    run_file = write_run(tmp_path / "run", model_folder, share={}, training=ENDLESS)
+    founder = nodes.train(run_file, a)
+    joining = ("join", founder.invite(a), "--home", b, "--role", "learner", "--run", run_file)
+    nodes.start(*joining, program=(sys.executable, "-m", "kit.faulty_learner"))
+    founder.says("cannot be loaded")
+    steps = len(metrics(a))
+    founder.until(lambda: len(metrics(a)) > steps + 2, "more steps")
+    assert shared(a) == 0
