@@ -89,7 +89,8 @@ def _planned(before: RunState, step: int, batch: Batch) -> Sequence[Group]:
 def _own_of_a_learner(before: RunState, batch: Batch) -> Sequence[Group]:
     """Others' groups are held to their senders' signatures. Their proofs would take the senders' models."""
     own = [group for group in batch.groups if group.offer is None]
-    if not {group.slot for group in own} <= set(own_slots(before, before.recipe.training.groups_per_step)):
+    slots = dict(enumerate(own_slots(before, before.recipe.training.groups_per_step)))
+    if any(group.slot != slots.get(group.slot.index) for group in own):
         raise BadMessage("its own groups are not of the learner's slots")
     if any(group.offer and group.offer.open(Offer).task != group.slot.task for group in batch.groups):
         raise BadMessage("a shared group is not for the task that its sender signed")

@@ -47,6 +47,8 @@ def installed(source, environment):
 def test_a_wheel_and_a_git_url_install_the_same_files_and_the_demo_runs(environment, nodes, tmp_path):
     files = installed(wheel(tmp_path), environment)
     assert installed(f"git+{CHECKOUT.as_uri()}", environment) == files
+    static = {each.name for each in (CHECKOUT / "cli/dashboard/static").rglob("*.*")}
+    assert "index.html" in static and static <= {each.name for each in files}
     output = nodes.run(
         "demo", "--steps", 1, program=[environment / "bin/rollswarm"], online=True, patience=900
     )
