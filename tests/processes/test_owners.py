@@ -19,8 +19,10 @@ def picky(completion_ids, level, log_metric, trainer_state, **kwargs):
     return [0.5 if level[0] % 2 else 1 - sum(ids) / len(ids) / 300 for ids in completion_ids]
 """
 NOTEBOOK = f"""
-import asyncio, logging, psutil, sys, torch
+import asyncio, logging, psutil, signal, sys, torch
 from rollswarm.node import RunConfig, train
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 {REWARD}
 async def cell():
     logging.basicConfig()
