@@ -12,6 +12,7 @@ MAX_GROUP_TOKENS = 1 << 19
 MAX_SEQUENCE = 1 << 16
 
 Numerics = Literal["exact", "bf16"]
+Accept = Literal["verified", "signed"]
 Bound = Annotated[float, Field(ge=1e-12, le=1e3)]
 Temperature = Annotated[float, Field(ge=0.01, le=100)]
 
@@ -163,7 +164,7 @@ class Share(Message):
     """How many of a step's groups may be others'. Unset: half. Our own make up for any that are lacking."""
     per_sender: Annotated[int, Field(ge=1, lt=4096)] | None = None
     """How many of those may come from one sender. Unset: half."""
-    accept: Literal["verified", "signed"] = "verified"
+    accept: Accept = "verified"
     max_surprise: Annotated[float, Field(ge=0, le=1e3)] = 8.0
     """A rollout is dropped if our surprise at one of its tokens exceeds our entropy there by more nats."""
     hold_gb: Annotated[float, Field(ge=0, le=1e5)] | None = None

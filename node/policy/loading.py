@@ -209,17 +209,6 @@ def go_offline() -> None:
     constants.HF_HUB_OFFLINE = True
 
 
-@contextmanager
-def kept_offline() -> Iterator[None]:
-    """As `go_offline`, for a node that may be one call in a longer program."""
-    before = constants.HF_HUB_OFFLINE
-    go_offline()
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
-
-
 def quiet_libraries() -> None:
     """Send what transformers has to say to our log, and keep its progress bars off our screen."""
     transformers.logging.disable_default_handler()

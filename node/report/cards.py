@@ -1,12 +1,13 @@
 """What a learner says of itself, to other learners and to dashboards. Its chain can prove the figures."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field
 
 from ...swarm.rpc import Rpc
 from ...swarm.wire import KIB, Count, Hash, Message
+from ..recipe import Accept
 from ..records import Contribution
 from ..run.folder import Run
 from ..run.profile import Profile
@@ -23,7 +24,7 @@ class Card(Message):
     chain: Hash
     model: Annotated[str, Field(max_length=1024)]
     profile: Profile
-    accept: Literal["verified", "signed"]
+    accept: Accept
     step: Count
     steps: Count
     finished: bool

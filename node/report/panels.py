@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Accept = Literal["verified", "signed"]
+from ..recipe import Accept
 
 
 class Panel(BaseModel):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, Literal, Self
 
+from ..recipe import Accept
 from ..records import Commit, CommitKind
 from ..run.chain import ROLLED_BACK_TO
 from ..run.folder import Run
@@ -85,7 +86,7 @@ class Status:
     """How a running node is connected, when read from its folder."""
     mode: Literal["joint", "share"] = "joint"
     """In a share run, all this is of one learner's chain, and that learner is the first of the peers."""
-    accept: Literal["verified", "signed"] = "verified"
+    accept: Accept = "verified"
 
     @classmethod
     def of(cls, run: Run) -> Self:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..recipe import Verification
+from ..recipe import Accept, Verification
 from ..records import (
     Answer,
     Batch,
@@ -22,7 +22,7 @@ from ..records import (
     unpack_halves,
     unpack_ids,
 )
-from .panels import Accept, GroupRow, Sample, Token, Transcript
+from .panels import GroupRow, Sample, Token, Transcript
 from .spelling import Spelling
 
 MAX_TOKENS = 1 << 15

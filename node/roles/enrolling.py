@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from ...swarm.files import write_durably
 from ..errors import NodeError
 from ..policy.compute import Compute, make_repeatable
-from ..policy.loading import kept_offline, quiet_libraries
-from ..recipe import Share, Verification
+from ..policy.loading import go_offline, quiet_libraries
+from ..recipe import Accept, Share, Verification
 from ..report.activity import Activity
 from ..rollouts.offers import TOLERANCE
 from ..run.folder import Folder, Run
@@ -26,11 +26,9 @@ from .costs import ADDRESS_NOTICE, held_to
 from .founding import Subject, import_subject
 from .learner import Learner
 from .lifecycle import log_to
-from .link import Link, listen, reach_of
+from .link import Link, listen, tell_reach
 from .member import Member
 from .options import Options
-
-Accept = Literal["verified", "signed"]
 
 
 async def found_and_learn(
@@ -50,7 +48,8 @@ async def found_and_learn(
         if (memory := folder.recall()).role not in (None, "learner") or memory.chain:
             raise NodeError(f"{home} is the folder of another run's node. Name another --dir.")
         run, subject = await compute(open_chain, folder, None, course, beside, compute.device, activity)
-        with run, kept_offline():  # From here on, every model is a stranger's.
+        with run:
+            go_offline()  # From here on, every model is a stranger's.
             petitions = _amendments(folder, run, course, activity)
             async with listen(folder, run.id, (), options, activity) as link:
                 _invite_learners(link, run)
@@ -83,7 +82,7 @@ async def join_as_learner(
             opening = (folder, founding, course, beside, compute.device, activity)
             run, subject = await compute(open_chain, *opening)
             stack.enter_context(run)
-            stack.enter_context(kept_offline())  # From here on, every model is a stranger's.
+            go_offline()  # From here on, every model is a stranger's.
             activity.note(f"Joined run {link.run.hex()[:12]} as the learner {link.network.id}.")
             if settings is None and not (run_file := folder.path / "run.toml").exists():
                 write_durably(run_file, as_run_file(course.settings).encode())
@@ -174,5 +173,4 @@ def _invite_learners(link: Link, run: Run) -> None:
         f"Run {run.id.hex()[:12]} shares rollouts. A learner joins it with a model of its own:"
     )
     link.activity.command(f"rollswarm join {link.invite} --role learner --model NAME{files}")
-    if advice := reach_of(link.invite.seeds):
-        (link.activity.note if link.invite.seeds[0].is_loopback else link.activity.warn)(advice)
+    tell_reach(link)

@@ -84,7 +84,9 @@ def settings_restored() -> Iterator[None]:
     """Put back what a node sets for its whole process."""
     import torch
     import transformers
+    from huggingface_hub import constants as hub
 
+    was_offline = hub.HF_HUB_OFFLINE
     root, theirs = logging.getLogger(), logging.getLogger("transformers")
     loggers = [(each, each.handlers[:], each.propagate) for each in (root, theirs)]
     is_repeatable = torch.are_deterministic_algorithms_enabled()
@@ -102,5 +104,6 @@ def settings_restored() -> Iterator[None]:
         logging.raiseExceptions = raises
         torch.use_deterministic_algorithms(is_repeatable, warn_only=only_warns)
         torch.set_num_threads(threads)
+        hub.HF_HUB_OFFLINE = was_offline
         if has_bars:
             transformers.logging.enable_progress_bar()

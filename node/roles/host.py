@@ -23,7 +23,7 @@ from .crew import Crew, Hand
 from .enrolling import found_and_learn
 from .founding import Subject, import_subject
 from .lifecycle import log_to, supervise
-from .link import Link, listen, reach_of
+from .link import Link, listen, reach_of, tell_reach
 from .listening import from_this_machine
 from .member import Member
 from .options import Options
@@ -134,8 +134,7 @@ def _admissions(run: Run, folder: Folder, local_workers: list[str]) -> list[owne
 def _invite_volunteers(link: Link, run: Run, is_private: bool, activity: Activity) -> None:
     activity.note(f"Run {run.id.hex()[:12]} trains {run.manifest.model.name}. A volunteer joins it with:")
     activity.command(f"rollswarm join {link.invite}")
-    if advice := reach_of(link.invite.seeds):
-        (activity.note if link.invite.seeds[0].is_loopback else activity.warn)(advice)
+    tell_reach(link)
     if is_private:
         activity.note("The run is private: `rollswarm admit DIR PEER --role worker` lets a volunteer in.")
 

@@ -151,3 +151,9 @@ async def visit(invite: Invite, identity: Identity) -> AsyncIterator[Link]:
     """Come online for a moment, listening nowhere and announcing nothing."""
     async with open_transport(identity) as network:
         yield Link(invite.run, network, Discovery(network, invite.run, invite.seeds))
+
+
+def tell_reach(link: Link) -> None:
+    """Say who can use the invite, unless anyone can."""
+    if advice := reach_of(link.invite.seeds):
+        (link.activity.note if link.invite.seeds[0].is_loopback else link.activity.warn)(advice)

@@ -77,14 +77,12 @@ class Picker:
         return groups
 
     def remember(self, offer: Offer) -> None:
-        self._seen[self._gist(offer)] = None
+        self._keep(_gist(offer, self._subject.course.source.at(offer.task)))
+
+    def _keep(self, gist: bytes) -> None:
+        self._seen[gist] = None
         if len(self._seen) > _REMEMBERED:
             self._seen.popitem(last=False)
-
-    def _gist(self, offer: Offer) -> bytes:
-        """The same replies to the same question are one group, whoever signs."""
-        task = self._subject.course.source.at(offer.task)
-        return derive(rank(task.prompt).to_bytes(8), *sorted(reply.text for reply in offer.replies))
 
     def _adopt(self, sender: str, signed: Signed, mirror: Mirror | None, share: Share) -> Group:
         state, subject = self._run.state, self._subject
@@ -97,11 +95,11 @@ class Picker:
             raise _Refused(Refusal.UNUSABLE) from None
         if self._is_oversized(signed, offer, prompt):
             raise _Refused(Refusal.UNUSABLE)
-        if self._gist(offer) in self._seen:
+        if (gist := _gist(offer, task)) in self._seen:
             raise _Refused(Refusal.DUPLICATE)
         if share.accept == "verified":
             self._verify(offer, task, mirror)
-        self.remember(offer)  # Only now, or a forged copy could shut the true one out.
+        self._keep(gist)  # Only now, or a forged copy could shut the true one out.
         rollouts = [each for reply in offer.replies if (each := self._retold(prompt, reply))]
         if len(rollouts) < 2:
             raise _Refused(Refusal.FLAT)
@@ -182,3 +180,8 @@ class Picker:
         if (group := group.model_copy(update={"rollouts": rollouts, "scores": scores})).is_flat:
             raise _Refused(Refusal.UNLIKELY)
         return group
+
+
+def _gist(offer: Offer, task: Task) -> bytes:
+    """The same replies to the same question are one group, whoever signs."""
+    return derive(rank(task.prompt).to_bytes(8), *sorted(reply.text for reply in offer.replies))
