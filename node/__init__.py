@@ -8,11 +8,13 @@ from .errors import NodeError
 if TYPE_CHECKING:
     from .roles.api import check, evaluate, export, init, status, train
     from .run.config import RunConfig
+    from .tasks.episodes.environment import Environment
 
-__all__ = ["NodeError", "RunConfig", "check", "evaluate", "export", "init", "status", "train"]
+__all__ = ["Environment", "NodeError", "RunConfig", "check", "evaluate", "export", "init", "status", "train"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".run.config" if name == "RunConfig" else ".roles.api", __name__), name)
+    homes = {"Environment": ".tasks.episodes.environment", "RunConfig": ".run.config"}
+    return getattr(import_module(homes.get(name, ".roles.api"), __name__), name)

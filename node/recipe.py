@@ -10,11 +10,18 @@ from ..swarm.wire import Hash, Message
 MAX_GROUP_SIZE = 256
 MAX_GROUP_TOKENS = 1 << 19
 MAX_SEQUENCE = 1 << 16
+MAX_SOURCES = 32
+MAX_TURNS = 256
+LONE = "tasks"
+"""The name of a run's source, unless it has a mix of them."""
 
 Numerics = Literal["exact", "bf16"]
 Accept = Literal["verified", "signed"]
 Bound = Annotated[float, Field(ge=1e-12, le=1e3)]
 Temperature = Annotated[float, Field(ge=0.01, le=100)]
+SourceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,32}$")]
+Weight = Annotated[float, Field(ge=0, le=1e9)]
+Level = Annotated[int, Field(ge=0, le=10**6)]
 
 
 class Sampling(Message):
@@ -126,6 +133,57 @@ class Loss(Message):
         return self
 
 
+class Episodes(Message):
+    """The limits of tasks that have tools or an environment."""
+
+    max_turns: Annotated[int, Field(ge=1, le=MAX_TURNS)] = 8
+    timeout: Annotated[float, Field(gt=0, le=86_400)] = 20.0
+    """Seconds for one call of a tool or of the environment."""
+    max_observation: Annotated[int, Field(ge=16, le=1 << 20)] = 4000
+    """Characters. The middle of a longer one is cut out."""
+    on_tool_failure: Literal["observe", "end"] = "observe"
+    """Whether the model reads the error and goes on, or its episode ends there."""
+    processes: Annotated[int, Field(ge=1, le=64)] = 4
+    """How many groups' tools and environments run at once on each trainer."""
+
+
+class Curriculum(Message):
+    """How a run chooses among its sources, and among a generated source's levels."""
+
+    sources: Literal["weights", "advantage"] = "weights"
+    """With "advantage", a bandit tilts the weights towards the sources that have most to teach."""
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 0.1
+    """The bandit's. Lower is greedier."""
+    explore: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The share of groups that the bandit leaves to the plain weights."""
+    normalize: bool = True
+    """Whether each source of a mix has its advantages divided by their usual size."""
+    difficulty: Literal["adaptive", "uniform"] = "adaptive"
+    window: Annotated[int, Field(ge=1, le=10**6)] = 4
+    """From how many levels tasks are drawn: the top one and those below it."""
+    patience: Annotated[int, Field(ge=1, le=10**6)] = 8
+    """How many groups are sampled at the top level before that may move."""
+    raise_at: float = 0.9
+    """The top level rises if those groups' mean reward is at least this,"""
+    lower_at: float = 0.0
+    """and falls if it is at most this."""
+
+    @model_validator(mode="after")
+    def _thresholds_are_in_order(self) -> Self:
+        if self.lower_at >= self.raise_at:
+            raise ValueError(f"lower_at ({self.lower_at:g}) must be below raise_at ({self.raise_at:g})")
+        return self
+
+
+class SourceTerms(Message):
+    """What the plan needs to know of a source."""
+
+    name: SourceName
+    weight: Weight = 1.0
+    difficulty: tuple[Level, Level] | None = None
+    """Its lowest level and its highest."""
+
+
 class Lora(Message):
     rank: Annotated[int, Field(ge=1, le=1024)] = 16
     alpha: Annotated[float, Field(gt=0, le=1e4)] = 32.0
@@ -203,3 +261,13 @@ class Recipe(Message):
     loss_function: Fingerprint | None = None
     share: Share | None = None
     """Set in a learner's chain, and only there."""
+    episodes: Episodes = Episodes()
+    curriculum: Curriculum = Curriculum()
+    sources: Annotated[tuple[SourceTerms, ...], Field(max_length=MAX_SOURCES)] = ()
+    """Empty if the run has one source, with no levels."""
+
+    @model_validator(mode="after")
+    def _some_source_is_drawn(self) -> Self:
+        if self.sources and not any(each.weight for each in self.sources):
+            raise ValueError("every source has the weight 0")
+        return self

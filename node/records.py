@@ -1,15 +1,16 @@
 """The vocabulary of a run: frozen, free of torch, and the same on the wire as on disk."""
 
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ..swarm.shards import Blob
-from ..swarm.wire import Count, Document, Hash, Message, PeerId, Signed
-from .recipe import MAX_GROUP_SIZE, MAX_SEQUENCE, Recipe, Temperature
+from ..swarm.wire import Count, Document, Hash, Message, PeerId, Signed, derive
+from .recipe import LONE, MAX_GROUP_SIZE, MAX_SEQUENCE, MAX_SOURCES, Level, Recipe, SourceName, Temperature
 
 MAX_CONTRIBUTIONS = 8192
 MAX_VOTERS = 64
@@ -57,6 +58,8 @@ class Slot(Message):
     """The task's place in the source's stream."""
     nonce: Hash
     version: Count
+    source: SourceName = LONE
+    difficulty: Level | None = None
 
     @property
     def lag(self) -> int:
@@ -77,6 +80,14 @@ class Job(Message):
     temperature: Temperature
     stop_ids: StopIds
     rows: Annotated[tuple[Row, ...], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
+
+    def next_turn(self, prompts: Mapping[int, bytes]) -> Self | None:
+        """For the samples whose episodes go on, each with all of its tokens so far. None if none does."""
+        limit = self.rows[0].limit
+        rows = tuple(Row(prompt=prompt, sample=sample, limit=limit) for sample, prompt in prompts.items())
+        return (
+            self.model_copy(update={"nonce": derive("next turn", self.nonce), "rows": rows}) if rows else None
+        )
 
 
 class Lease(Document):
@@ -155,14 +166,42 @@ class Segment(Message):
     """From the verifier's pass. None marks tokens that were given, not sampled: they bear no loss."""
 
 
+class Ending(StrEnum):
+    FINISHED = "finished"
+    TURN_LIMIT = "turn_limit"
+    CONTEXT_LIMIT = "context_limit"
+    TOOL_FAILED = "tool_failed"
+    ENVIRONMENT_FAILED = "environment_failed"
+
+
+class Episode(Message):
+    """What became of a rollout that has tools or an environment."""
+
+    ending: Ending | None = None
+    """None while it goes on."""
+    tool_calls: Count = 0
+    tool_failures: Count = 0
+    tool_timeouts: Count = 0
+    """These are among the failures."""
+    # The rest is never stored or sent. It is for the trainer that plays the episode and scores it.
+    dialogue: Annotated[tuple[dict[str, str], ...], Field(exclude=True)] = ()
+    """The messages after the prompt."""
+    score: Annotated[float, Field(exclude=True)] = 0.0
+    """The sum of the environment's rewards."""
+    failure: Annotated[str, Field(exclude=True)] = ""
+    """The environment's."""
+
+
 class Rollout(Message):
     segments: tuple[Segment, ...]
+    """The prompt and a completion. In an episode, then an observation and a completion for each turn more."""
     stopped: bool
-    """Whether it ended on a stop token, rather than at the limit."""
+    """Whether it ended by itself, on a stop token, rather than at a limit."""
     reward: float | None = None
     """None until it is scored, and afterwards if it got no valid score."""
     cut: Count | None = None
     """How many tokens of its last segment count, if a stop string ends it there."""
+    episode: Episode | None = None
 
     @property
     def kept(self) -> Self:
@@ -178,6 +217,20 @@ class Rollout(Message):
     def sampled_ids(self) -> tuple[int, ...]:
         sampled = (segment for segment in self.segments if segment.behaviour_logprobs is not None)
         return unpack_ids(b"".join(segment.tokens for segment in sampled))
+
+
+def rollout_of(job: Job, row: Row, completion: Completion, logprobs: bytes) -> Rollout:
+    segments = Segment(tokens=row.prompt), Segment(tokens=completion.tokens, behaviour_logprobs=logprobs)
+    return Rollout(segments=segments, stopped=unpack_ids(completion.tokens)[-1] in job.stop_ids)
+
+
+def going_on(rollouts: Sequence[Rollout]) -> dict[int, bytes]:
+    """By sample, the tokens of each episode that waits for its next turn."""
+    return {
+        sample: b"".join(segment.tokens for segment in rollout.segments)
+        for sample, rollout in enumerate(rollouts)
+        if rollout.episode and rollout.episode.ending is None
+    }
 
 
 class Trace(Message):
@@ -214,8 +267,10 @@ class Group(Message):
     rollouts: tuple[Rollout, ...]
     replaced: bool = False
     """It was flat, and a refill is learned from in its place."""
-    scores: Annotated[dict[Name, tuple[float | None, ...]], Field(max_length=64)] = {}
-    """By reward function: its score for each rollout, before its weight."""
+    scores: Annotated[dict[Name, tuple[float | None, ...]], Field(max_length=65)] = {}
+    """By reward function or environment: its score for each rollout, before its weight."""
+    advantage_scale: float = 1.0
+    """What its advantages are multiplied by, so that the sources of a mix weigh alike."""
 
     @property
     def is_flat(self) -> bool:
@@ -223,8 +278,13 @@ class Group(Message):
 
     @property
     def worker(self) -> str:
-        """Who gets the credit."""
-        return (self.offer or self.turns[-1].answer).signer
+        """Who finished it."""
+        return self.workers[-1]
+
+    @property
+    def workers(self) -> list[str]:
+        """Who gets credit: one for each turn."""
+        return [self.offer.signer] if self.offer else [turn.answer.signer for turn in self.turns]
 
     def scored(self, rewards: Sequence[float | None]) -> Self:
         pairs = zip(self.rollouts, rewards, strict=True)
@@ -329,13 +389,49 @@ class CommitKind(StrEnum):
     END = "end"
 
 
+class Aim(Message):
+    """What the curriculum wants of one source in one step."""
+
+    favour: Annotated[float, Field(ge=0, le=1e12)] = 1.0
+    """The bandit's factor on its weight."""
+    top: Level = 0
+    """The hardest level to draw, if the source's own lowest is not higher."""
+
+
+class Mean(Message):
+    """A running mean."""
+
+    count: Count = 0
+    value: float = 0.0
+
+    def after(self, value: float, memory: float = math.inf) -> Self:
+        """Once there are more values than `memory`, the old ones fade."""
+        count = self.count + 1
+        return type(self)(count=count, value=self.value + (value - self.value) / min(count, memory))
+
+
+class Strand(Message):
+    """The curriculum's state for one source. Each mean is over groups."""
+
+    drawn: Count = 0
+    aims: Annotated[tuple[Aim, ...], Field(min_length=1, max_length=65)] = (Aim(),)
+    """One for each open step. A step keeps its own while later commits come, since workers are on it."""
+    promise: Mean = Mean()
+    """Of the size of advantages, in their group's standard deviations. A flat group counts as 0."""
+    variance: Mean = Mean()
+    """Of rewards, within the groups that are not flat."""
+    at_top: Mean = Mean()
+    """Of rewards at the top level, since that was last judged."""
+
+
 class SourceState(Message):
     drawn: Count = 0
-    """How many tasks the run has taken from its source."""
+    """How many tasks the run has taken from its sources."""
+    strands: Annotated[dict[SourceName, Strand], Field(max_length=MAX_SOURCES)] = {}
 
 
 class Contribution(Message):
-    """What one worker delivered since the commit before, in groups."""
+    """What one worker delivered since the commit before, in groups. Each turn counts as one."""
 
     peer: PeerId
     accepted: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
@@ -367,4 +463,4 @@ class Commit(Document):
     bans: Annotated[tuple[Ban, ...], Field(max_length=64)] = ()
     source: SourceState = SourceState()
     contributions: Annotated[tuple[Contribution, ...], Field(max_length=MAX_CONTRIBUTIONS)] = ()
-    metrics: Annotated[dict[Name, int | float], Field(max_length=256)] = {}
+    metrics: Annotated[dict[Name, int | float], Field(max_length=512)] = {}

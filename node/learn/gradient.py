@@ -86,7 +86,7 @@ def gradient_of(
         _Example(
             Transcript.of_rollout(rollout),
             b"".join(each.behaviour_logprobs or b"" for each in rollout.segments) if group.slot.lag else None,
-            advantage,
+            advantage * group.advantage_scale,
             group.temperature,
         )
         for group, rollout, advantage in bearers

@@ -18,6 +18,8 @@ class TriedCompletion:
     """Each function's, before its weight."""
     extras: dict[str, Any]
     """What the functions gave to `log_extra`."""
+    dialogue: list[dict[str, str]] | None = None
+    """An episode's messages after the prompt. `text` is its last reply."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Trial:
     reward: float | None
     flat_share: float
     truncated_share: float
+    episodes: dict[str, float]
+    """As the figures of that name in metrics.jsonl. Empty if there were none."""
     worker_memory_least: int
     worker_memory_most: int
     worker_disk: int
@@ -58,6 +62,7 @@ class Trial:
             ["mean reward", mean],
             ["flat groups", f"{self.flat_share:.0%} (equal rewards, so nothing to learn from)"],
             ["truncated", f"{self.truncated_share:.0%} of completions"],
+            *([["episodes", _episode_words(self.episodes)]] if self.episodes else []),
             ["a worker needs", f"{least} to {most} of memory, and up to {size(self.worker_disk)} of disk"],
         ]
         return "\n".join(
@@ -73,18 +78,27 @@ class Trial:
         )
 
 
+def _episode_words(figures: dict[str, float]) -> str:
+    calls = f"; {figures['tool_calls']:.0f} tool calls, of which {figures['tool_failures']:.0f} failed"
+    return f"{figures['turns']:.1f} turns on average{calls if figures['tool_calls'] else ''}"
+
+
 def _group_lines(group: TriedGroup) -> list[str]:
     names = list(group.completions[0].scores)
     rows = [["reward", *names, "tokens", "completion"]]
     for each in group.completions:
+        first, *later = each.dialogue or [{"content": each.text}]
         scores = (each.reward, *(each.scores[name] for name in names))
         rows.append(
             [
                 *("none" if score is None else f"{score:.3g}" for score in scores),
                 f"{each.tokens}{'' if each.stopped else ' (cut)'}",
-                _shortened(each.text, _COMPLETION_WIDTH),
+                _shortened(first["content"], _COMPLETION_WIDTH),
             ]
         )
+        for message in later:
+            text = "→ " * (message["role"] != "assistant") + _shortened(message["content"], _COMPLETION_WIDTH)
+            rows.append([*[""] * (len(names) + 2), text])
     answer = [] if group.answer is None else [f"answer: {_shortened(group.answer, _COMPLETION_WIDTH)}"]
     lines = [f"prompt: {_shortened(group.prompt, _PROMPT_WIDTH)}", *answer, *columns(rows)]
     return [printable(group.origin), *(f"  {line}" for line in lines)]

@@ -32,6 +32,6 @@ def amend(
             raise NodeError("The run has those settings, tasks and rewards already.")
         return amendment(run.state, recipe, owner)
 
-    with closing(course.scorer):
+    with closing(course):
         carry_out(target, owner, sign, activity)
     return list(changes.values())

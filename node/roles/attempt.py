@@ -16,10 +16,11 @@ from ..learn.gradient import Gradient, Thrift
 from ..learn.update import Updater
 from ..policy.compute import Compute
 from ..policy.pack import Witness
-from ..records import Batch, Commit, CommitKind, Contribution, Group, SourceState
+from ..records import Batch, Commit, CommitKind, Contribution, Group
 from ..report.metrics import measure, stamped
+from ..rollouts.curriculum import source_state_after
 from ..rollouts.hearing import Refuted
-from ..rollouts.plan import plan, tasks_per_step
+from ..rollouts.plan import plan
 from ..rollouts.rounds import Round, is_for
 from ..rollouts.tally import Tally
 from ..run.chain import RunState
@@ -126,18 +127,23 @@ class Attempts:
             doing(f"step {step}: waiting for {short_id(round_.leader)} to propose it")
         await asyncio.Event().wait()
 
-    async def evaluate(self, step: int) -> float | None:
-        """The held-out score of the policy, which must be version `step`, if one is due."""
+    async def evaluate(self, step: int) -> dict[str, float]:
+        """The held-out scores of the policy, which must be version `step`, if they are due."""
         run, subject = self._run, self._intake.subject
         is_due = is_exam_due(run, subject, step)
-        return await self._compute(examine, run, subject, step, self._activity) if is_due else None
+        return await self._compute(examine, run, subject, step, self._activity) if is_due else {}
 
     def _can_verify_in_training(self, state: RunState, step: int) -> bool:
-        """That pass needs the rewards, which then read text that is not verified yet."""
+        """That pass needs the rewards, which then read text that is not verified yet. No episode does."""
         subject = self._intake.subject
         is_in_float32 = not Thrift.of(state.recipe, subject.policy.device).autocast
         takes_any = all(each.takes_unverified for each in subject.course.settings.rewards)
-        return takes_any and is_in_float32 and plan(state, step)[0].lag == 0
+        return (
+            takes_any
+            and not subject.course.director.sources
+            and is_in_float32
+            and plan(state, step)[0].lag == 0
+        )
 
     async def _own_part(self, round_: Round, defer: bool) -> tuple[list[Group], Remarks, Gradient | None]:
         groups, remarks, claims = await self._intake.collect(round_, defer=defer)
@@ -191,7 +197,7 @@ class Attempts:
             "groups_left_out": len(batch.left_out) or None,
             **remarks.figures,
         }
-        held_out = await self.evaluate(step)
+        figures |= await self.evaluate(step)
         figures |= self._intake.subject.policy.timesheet.hand_in()
         fields = {
             "step": step,
@@ -200,11 +206,9 @@ class Attempts:
             "policy_hash": draft.policy_hash,
             "patch": draft.patch,
             "batch": draft.batch,
-            "source": SourceState(drawn=state.source.drawn + tasks_per_step(state)),
+            "source": source_state_after(state, batch.groups),
             "contributions": credit,
-            "metrics": stamped(
-                measure(batch.groups, gradient_norm=draft.gradient_norm, eval_reward=held_out, **figures)
-            ),
+            "metrics": stamped(measure(batch.groups, gradient_norm=draft.gradient_norm, **figures)),
         }
         await self._team.agree(
             f"step {step}: committing",

@@ -43,7 +43,7 @@ async def found_and_learn(
     folder, compute = Folder(home), _ready(options)
     activity.doing("reading the tasks and rewards")
     course = await compute(Course.load, settings, beside, given)
-    with closing(course.scorer), folder.locked(), held_to(compute, options.caps):
+    with closing(course), folder.locked(), held_to(compute, options.caps):
         log_to(folder.log)
         if (memory := folder.recall()).role not in (None, "learner") or memory.chain:
             raise NodeError(f"{home} is the folder of another run's node. Name another --dir.")
@@ -76,7 +76,7 @@ async def join_as_learner(
             stack.enter_context(founding)
             activity.doing("reading the tasks and rewards")
             course = await compute(Course.load, _fitted(founding, model, settings, accept), beside)
-            stack.enter_context(closing(course.scorer))
+            stack.enter_context(closing(course))
             if differences := course.differences(founding.manifest.recipe):
                 raise NodeError(f"{differences} Get the owner's files, and start again.")
             opening = (folder, founding, course, beside, compute.device, activity)

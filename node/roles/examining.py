@@ -15,8 +15,8 @@ def is_exam_due(run: Run, subject: Subject, step: int) -> bool:
     return bool(is_its_turn and subject.course.source.held_out)
 
 
-def examine(run: Run, subject: Subject, step: int, activity: Activity) -> float | None:
-    """Model work, with the policy at version `step`."""
+def examine(run: Run, subject: Subject, step: int, activity: Activity) -> dict[str, float]:
+    """Model work, with the policy at version `step`. Returns the scores as a commit's figures."""
     course, policy, stop_ids = subject.course, subject.policy, run.manifest.model.stop_ids
     progress = activity.doing(f"step {step}: evaluating on {len(course.source.held_out)} held-out tasks", "%")
     with policy.timesheet.doing("evaluating"):
@@ -24,4 +24,8 @@ def examine(run: Run, subject: Subject, step: int, activity: Activity) -> float 
     for failure in Remarks.of(marks).failures:
         activity.warn(f"Evaluating step {step}: {failure}. Those tasks are left out.")
     Exams(run.path).save(step, exam := exam_of(marks))
-    return exam.reward
+    scores = {"eval_reward": exam.reward}
+    for source in course.settings.tasks.mix:
+        own = [each for each in marks if each.replies.task.source == source.name]
+        scores[f"sources/{source.name}/eval_reward"] = exam_of(own).reward
+    return {name: score for name, score in scores.items() if score is not None}

@@ -47,7 +47,8 @@ class Subject:
     @classmethod
     def _checked(cls, course: Course, policy: Policy, tokenizer: object) -> Self:
         settings = course.settings
-        prompts = Prompts(tokenizer, settings.tasks, policy.context, settings.sampling.max_tokens)
+        limit = settings.sampling.max_tokens
+        prompts = Prompts(tokenizer, settings.tasks, policy.context, limit, course.director.tools)
         prompts.check(course.source.listed)
         return cls(course, policy, prompts, tokenizer)
 
@@ -62,7 +63,7 @@ class Subject:
             return self._checked(course, self.policy, self.tokenizer).course.differences(recipe)
         finally:
             if course is not self.course:
-                course.scorer.close()
+                course.close()
 
     def opening_verification(self, activity: Activity) -> Verification:
         """The run file's tolerances; for any that it leaves out, a calibration, unless the defaults do."""

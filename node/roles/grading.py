@@ -42,7 +42,7 @@ class Grading:
         quiet_libraries()
         self.activity.doing("reading the tasks and rewards")
         course = Course.load(config.settings, config.folder, config.given)
-        with closing(course.scorer):
+        with closing(course):
             if (count := len(course.source.held_out)) < 2:
                 raise NodeError(f"{count} task(s) are held out, and a score takes 2 or more. See eval.tasks.")
             if home is None:
@@ -55,8 +55,7 @@ class Grading:
         rewards = {version: [each.scores.rewards for each in marks] for version, marks in exams.items()}
         if all(each is None for tasks in rewards.values() for task in tasks for each in task):
             raise NodeError(f"No sample could be scored: {(*failures, 'every reward returned None')[0]}.")
-        full_marks = sum(max(each.weight, 0.0) for each in course.settings.rewards)
-        threshold = full_marks if self.threshold is None else self.threshold
+        threshold = course.full_marks if self.threshold is None else self.threshold
         return Comparison.of(rewards, threshold, [*warnings, *(f"{each}." for each in failures)])
 
     def _check(self, home: Path | None, step: Choice) -> None:

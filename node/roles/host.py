@@ -56,7 +56,7 @@ async def train(
     activity.doing("reading the tasks and rewards")
     course = await compute(Course.load, settings, beside, given)
     async with AsyncExitStack() as stack:
-        for context in (closing(course.scorer), folder.locked(), held_to(compute, options.caps)):
+        for context in (closing(course), folder.locked(), held_to(compute, options.caps)):
             stack.enter_context(context)
         log_to(folder.log)
         if (role := folder.recall().role) not in (None, "trainer"):

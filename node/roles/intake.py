@@ -11,6 +11,7 @@ from ..records import Ban, Commit, CommitKind, Group, Job, Order, Slot
 from ..rollouts.board import Board, Delivery
 from ..rollouts.checking import tolerance_of
 from ..rollouts.claims import Claims, alleged
+from ..rollouts.curriculum import normalised
 from ..rollouts.desk import Desk
 from ..rollouts.examiner import Examiner
 from ..rollouts.hearing import Refuted
@@ -21,6 +22,7 @@ from ..run.chain import RunState
 from ..tasks.marking import Remarks
 from .founding import Subject
 from .member import Member
+from .playing import Playing
 from .team import Team
 
 FIRST_HUNGER, LEAST_HUNGER = 300.0, 10.0
@@ -56,6 +58,7 @@ class Intake:
         self._clock = clock
         self._compute = compute
         self._examiner = Examiner(run, identity, board, versions, packer, compute, clock, activity.warn)
+        self._playing = Playing(board, self.desk)
         self._bans: asyncio.Queue[Ban] = asyncio.Queue()
         member.on_commits.append(self._heed)
 
@@ -64,7 +67,7 @@ class Intake:
         state = self._run.state
         self.board.retire(state.step)
         for step in open_steps(state):
-            self.board.post(step, self._slots(round_, step), self._job_for)
+            self._post(step, self._slots(round_, step))
         self.desk.posted.ring()
 
     async def collect(self, round_: Round, *, defer: bool) -> tuple[list[Group], Remarks, Claims]:
@@ -74,7 +77,7 @@ class Intake:
         """
         state, step, remarks = self._run.state, round_.step, Remarks()
         slots, groups, claims = self._slots(round_, step), list[Group](), dict[int, Delivery]()
-        self.board.post(step, slots, self._job_for)
+        self._post(step, slots)
         while len(groups) < len(slots):
             verified, claimed = await self._gather(step, len(slots), defer)
             indices = [slot.index for slot in slots[len(groups) :]]
@@ -82,13 +85,13 @@ class Intake:
             fresh = [verified.get(index) or alleged(claimed[index]) for index in indices]
             self._activity.doing(f"step {step}: scoring")
             started = self._clock()
-            scored, more = await self._compute(self._score, fresh, state.step)
+            scored, more = await self._compute(self._score, fresh, state)
             self.scoring_seconds, remarks = (self._clock() - started) / len(fresh), remarks + more
             for group in scored:
                 spare = refill(state, group.slot) if group.is_flat else None
                 groups.append(group.model_copy(update={"replaced": spare is not None}))
                 slots += [spare] if spare else []
-            self.board.post(step, slots, self._job_for)
+            self._post(step, slots)
             self.desk.posted.ring()
         if not claims:
             self.board.take(step)
@@ -126,6 +129,7 @@ class Intake:
         patience, fed = FIRST_HUNGER if last is None else max(2 * last, LEAST_HUNGER), self._clock()
         try:
             while True:
+                self._playing.go_on(self.subject)
                 claims, started = board.claims(step) if defer else {}, self._clock()
                 flawed = next(filter(self._examiner.screen, claims.values()), None)
                 if (filled := board.filled(step) + len(claims)) == wanted and flawed is None:
@@ -139,7 +143,8 @@ class Intake:
                 else:
                     self._activity.doing(f"step {step}: {self._awaited()}")(filled, wanted)
                     await self.desk.visited.wait(0.25)
-                fed = self._clock() if board.is_served(self._clock()) or board.filled(step) > filled else fed
+                if board.is_served(self._clock()) or board.filled(step) > filled or self._playing.is_busy:
+                    fed = self._clock()
                 starved, idle = self._clock() - fed > patience, not board.workers(self._clock())
                 if (starved, idle) != (self._team.own.starved, self._team.own.idle):
                     self._team.say(starved=starved, idle=idle)
@@ -152,12 +157,13 @@ class Intake:
             self.convicted[ban.peer] = ban.reason
             self._bans.put_nowait(ban)
 
-    def _score(self, groups: list[Group], steps_done: int) -> tuple[list[Group], Remarks]:
+    def _score(self, groups: list[Group], state: RunState) -> tuple[list[Group], Remarks]:
         course = self.subject.course
-        work = [(course.source.at(group.slot.task), group.rollouts) for group in groups]
+        work = [(course.source.for_slot(group.slot), group.rollouts) for group in groups]
         with self.subject.policy.timesheet.doing("scoring"):
-            marks = course.mark(work, self.subject.prompts, steps_done)
-        return [each.applied_to(group) for group, each in zip(groups, marks, strict=True)], Remarks.of(marks)
+            marks = course.mark(work, self.subject.prompts, state.step)
+        scored = (each.applied_to(group) for group, each in zip(groups, marks, strict=True))
+        return [normalised(state, group) for group in scored], Remarks.of(marks)
 
     async def publish_bans(self) -> None:
         while True:
@@ -187,11 +193,16 @@ class Intake:
             )
         self.desk.posted.ring()
 
+    def _post(self, step: int, slots: list[Slot]) -> None:
+        self.board.post(step, slots, self._job_for, self.subject.course.director.sources)
+
     def _job_for(self, slot: Slot) -> Job:
-        prompt = self.subject.prompts.encode(self.subject.course.source.at(slot.task))
+        prompt = self.subject.prompts.encode(self.subject.course.source.for_slot(slot))
         return job_for(slot, prompt, self._run.state.recipe.sampling, self._run.manifest.model.stop_ids)
 
     def _awaited(self) -> str:
+        if self._playing.is_busy:
+            return "playing episodes"
         now = self._clock()
         rests = [self.board.roster[worker].rests_until > now for worker in self.board.workers(now)]
         if not rests:

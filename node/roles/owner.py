@@ -196,7 +196,7 @@ def _next(state: RunState, owner: Identity, **fields: Any) -> Signed:
 
 
 def _flatten(model_name: str, lora: Lora | None, recipe: Recipe) -> dict[str, object]:
-    sections = recipe.model_dump(exclude={"tasks", "rewards", "loss_function"})
+    sections = recipe.model_dump(exclude={"tasks", "rewards", "loss_function", "sources"})
     if recipe.share is None:
         del sections["share"]
     if lora is not None:
@@ -207,6 +207,7 @@ def _flatten(model_name: str, lora: Lora | None, recipe: Recipe) -> dict[str, ob
         "lora": "unset" if lora is None else "set",
         "tasks": str(recipe.tasks),
         "rewards": ", ".join(map(str, recipe.rewards)),
+        "tasks.mix": ", ".join(f"{each.name} {each.weight:g}" for each in recipe.sources) or "unset",
         "loss.use": str(recipe.loss_function),
         **{
             f"{section}.{name}": value

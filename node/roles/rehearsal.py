@@ -1,6 +1,8 @@
 """`rollswarm check`: the start of a run's first step, in one process and with nothing kept."""
 
+import itertools
 import tempfile
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -13,8 +15,9 @@ from ..learn.gradient import try_loss
 from ..policy.engine import TransformersEngine
 from ..policy.loading import quiet_libraries
 from ..policy.packing import Packer
-from ..records import Batch, Group, Slot
+from ..records import Batch, Group, Job, Rollout, Slot
 from ..report.activity import Activity
+from ..report.metrics import episode_figures
 from ..report.trial import Trial, TriedCompletion, TriedGroup
 from ..rollouts.checking import observe
 from ..rollouts.plan import job_for
@@ -23,6 +26,7 @@ from ..run.manifest import ModelFacts
 from ..run.needs import LIBRARIES, Needs
 from ..run.settings import Settings
 from ..tasks.course import Course
+from ..tasks.evaluation import play_out
 from ..tasks.marking import Marked, Remarks
 from .founding import Subject, import_subject
 
@@ -34,7 +38,8 @@ def rehearse(config: RunConfig, count: int, device: torch.device, activity: Acti
     quiet_libraries()
     activity.doing("reading the tasks and rewards")
     course = Course.load(config.settings, config.folder, config.given)
-    with closing(course.scorer), tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
+    count = max(count, len(course.source.parts))
+    with closing(course), tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
         model, subject = import_subject(course, config.folder, ShardStore(Path(scratch)), device, activity)
         groups, marks = _sample(subject, model, count, activity)
     activity.doing("trying the loss")
@@ -45,6 +50,7 @@ def rehearse(config: RunConfig, count: int, device: torch.device, activity: Acti
         problems.append("No completion got a score: every reward function returned None.")
     flat = sum(group.is_flat for group in groups) / count
     truncated = sum(not each.stopped for each in rollouts) / len(rollouts)
+    episodes = {name.partition("/")[2]: value for name, value in episode_figures(rollouts).items()}
     return Trial(
         model=model.name,
         model_bytes=model.weights.size,
@@ -54,11 +60,13 @@ def rehearse(config: RunConfig, count: int, device: torch.device, activity: Acti
         reward=sum(rewards) / len(rewards) if rewards else None,
         flat_share=flat,
         truncated_share=truncated,
+        episodes=episodes,
         worker_memory_least=needs.least_memory + LIBRARIES,
         worker_memory_most=needs.memory + LIBRARIES,
         worker_disk=needs.disk,
-        disclosure=_disclosure(course.settings),
-        warnings=_advice(course, flat if rewards else 0, truncated),
+        disclosure=_disclosure(course),
+        warnings=_advice(course, flat if rewards else 0, 0 if episodes else truncated)
+        + _advice_on(episodes, course),
         problems=problems,
     )
 
@@ -67,23 +75,33 @@ def _sample(
     subject: Subject, model: ModelFacts, count: int, activity: Activity
 ) -> tuple[list[Group], list[Marked]]:
     course, packer = subject.course, Packer(subject.policy)
-    sampling, seed = course.settings.sampling, course.settings.training.seed
-    slots = [Slot(step=1, index=n, task=n, nonce=derive("slot", seed, 1, n), version=0) for n in range(count)]
-    tasks = [course.source.at(slot.task) for slot in slots]
+    sampling, engine = course.settings.sampling, TransformersEngine(subject.policy)
+    slots = list(itertools.islice(_slots(course.settings), count))
+    tasks = [course.source.for_slot(slot) for slot in slots]
     jobs = [
         job_for(slot, subject.prompts.encode(task), sampling, model.stop_ids)
         for slot, task in zip(slots, tasks, strict=True)
     ]
-    answers = TransformersEngine(subject.policy).generate(
-        jobs, activity.doing(f"sampling {count} groups", "%")
-    )
-    activity.doing("scoring")
-    rollouts = [
-        [rollout for _, rollout in observe(packer, *each)] for each in zip(jobs, answers, strict=True)
-    ]
+
+    def sample(jobs: list[Job]) -> list[list[Rollout]]:
+        answers = engine.generate(jobs, activity.doing(f"sampling {len(jobs)} groups", "%"))
+        activity.doing("scoring")
+        return [
+            [rollout for _, rollout in observe(packer, *each)] for each in zip(jobs, answers, strict=True)
+        ]
+
+    rollouts = play_out(course, subject.prompts, tasks, jobs, sample)
     marks = course.mark(list(zip(tasks, rollouts, strict=True)), subject.prompts, 0)
     blank = (Group(slot=slot, temperature=sampling.temperature, turns=(), rollouts=()) for slot in slots)
     return [each.applied_to(group) for group, each in zip(blank, marks, strict=True)], marks
+
+
+def _slots(settings: Settings) -> Iterator[Slot]:
+    """Those of step 1. Of a mix, each source in turn, at its lowest level."""
+    parts = list(settings.tasks.parts)
+    for index in itertools.count():
+        nonce, (task, which) = derive("slot", settings.training.seed, 1, index), divmod(index, len(parts))
+        yield Slot(step=1, index=index, task=task, nonce=nonce, version=0, source=parts[which])
 
 
 def _try_loss(subject: Subject, groups: list[Group]) -> list[str]:
@@ -110,6 +128,7 @@ def _shown(subject: Subject, marked: Marked) -> TriedGroup:
             reward=scores.rewards[index],
             scores={name: values[index] for name, values in scores.parts.items()},
             extras={name: values[index] for name, values in scores.extras.items() if index < len(values)},
+            dialogue=replies.dialogues[index] if replies.dialogues else None,
         )
         for index, text in enumerate(replies.texts)
     ]
@@ -118,10 +137,11 @@ def _shown(subject: Subject, marked: Marked) -> TriedGroup:
     return TriedGroup(task.origin, prompt, None if answer is None else str(answer), completions)
 
 
-def _disclosure(settings: Settings) -> str:
-    who = "Every worker that you admit" if settings.access.private else "Anyone with the invite"
+def _disclosure(course: Course) -> str:
+    seen = "the prompts and observations" if course.director.sources else "the prompts"
+    who = "Every worker that you admit" if course.settings.access.private else "Anyone with the invite"
     return (
-        f"{who} will see the prompts, the weights and the rewarded completions. "
+        f"{who} will see {seen}, the weights and the rewarded completions. "
         "The other columns, the held-out tasks and your code stay with the trainers."
     )
 
@@ -147,5 +167,20 @@ def _advice(course: Course, flat: float, truncated: float) -> list[str]:
     if not course.source.held_out:
         advice.append(
             "No task is held out, so the run will have no score and no best version. See eval.tasks."
+        )
+    return advice
+
+
+def _advice_on(episodes: dict[str, float], course: Course) -> list[str]:
+    if not episodes:
+        return []
+    advice, calls = [], episodes["tool_calls"]
+    if any(course.director.tools.values()) and episodes["tool_failures"] == calls:
+        what = f"All {calls:.0f} tool calls failed" if calls else "No episode called a tool"
+        advice.append(f"{what}. Show a call in tasks.system, or start from a model that knows tools.")
+    if episodes["context_limit"]:
+        advice.append(
+            f"{episodes['context_limit']:.0f} episodes outgrew the context. Lower episodes.max_turns, "
+            "episodes.max_observation or sampling.max_tokens."
         )
     return advice

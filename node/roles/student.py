@@ -26,12 +26,12 @@ from ..records import (
     Lease,
     Offer,
     Reply,
-    SourceState,
 )
 from ..report.activity import Activity
 from ..report.metrics import measure, stamped
 from ..report.spelling import Spelling
 from ..rollouts.checking import check
+from ..rollouts.curriculum import source_state_after
 from ..rollouts.offers import TOLERANCE, own_slots
 from ..rollouts.plan import job_for
 from ..rollouts.tally import Tally
@@ -161,7 +161,7 @@ class Student:
             policy_hash=draft.policy_hash,
             patch=draft.patch,
             batch=draft.batch,
-            source=SourceState(drawn=state.source.drawn + state.recipe.training.groups_per_step),
+            source=source_state_after(state, own.groups),
             contributions=self._tally.settle(batch.groups),
             metrics=stamped(measure(own.groups, **figures)),
         )
@@ -200,8 +200,7 @@ class Student:
 
     def _held_out(self, step: int) -> dict[str, float]:
         is_due = is_exam_due(self._run, self._subject, step)
-        score = examine(self._run, self._subject, step, self._activity) if is_due else None
-        return {} if score is None else {"eval_reward": score}
+        return examine(self._run, self._subject, step, self._activity) if is_due else {}
 
     def _show_failures(self, step: int, own: Work) -> None:
         failures = own.remarks.failures

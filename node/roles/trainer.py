@@ -97,7 +97,7 @@ class Trainer:
         try:
             await supervise(main(), following, team.run(), *chores)
         finally:
-            self._intake.subject.course.scorer.close()
+            self._intake.subject.course.close()
 
     async def _steps(self, await_workers: int) -> None:
         run, team = self._run, self._team
@@ -179,10 +179,7 @@ class Trainer:
         self._versions.mark(self._intake.subject.probe())
 
     async def _commit_the_base_model(self) -> None:
-        held_out = await self._attempts.evaluate(0)
-        metrics = self._packer.policy.timesheet.hand_in() | (
-            {} if held_out is None else {"eval_reward": held_out}
-        )
+        metrics = await self._attempts.evaluate(0) | self._packer.policy.timesheet.hand_in()
         await self._team.agree(
             "step 0: committing",
             lambda state: (

@@ -4,7 +4,7 @@ A slot is never taken away from a worker. The run only stops counting on it, and
 to others too: at once if the holder is unproven, as a spare where the schedule sees fit, and to everyone
 once the lease is overdue. So withholding costs a slot one wait at most. The first answer that verifies fills
 the slot, and the tokens are the same either way. An unproven worker's answer is verified even if it comes
-second, since that is how it gets proven.
+second, since that is how it gets proven. A slot with episodes is lent anew for each turn, to any worker.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from ...swarm.identity import Identity
 from ...swarm.wire import KIB, MIB, Signed
 from ...verify import Tolerance
-from ..records import Completion, Group, Job, Lease, Refusal, Slot
+from ..records import Completion, Group, Job, Lease, Refusal, Slot, going_on
 from .admission import Admission
 from .checking import Finding
 from .loans import Delivery, Loan, Place
@@ -59,6 +59,7 @@ class Board:
         self._schedule: Schedule | None = None
         """Whatever may free a place, or fill one, drops it."""
         self._deliveries: list[Delivery] = []
+        self._unplayed: list[Place] = []
         self._seen: OrderedDict[str, float] = OrderedDict()
         self._head, self._head_since, self._step_seconds = 0, math.inf, 0.0
         """The step that the trainer waits for, and how long the one before took."""
@@ -68,14 +69,22 @@ class Board:
         """Start on another plan."""
         self._drop(list(self._deliveries), Refusal.STALE)
         self._epoch, self._size = epoch, groups_per_step
-        self._steps, self._taken, self._held = {}, set(), {}
+        self._steps, self._taken, self._held, self._unplayed = {}, set(), {}, []
         self._loans, self._loan_bytes, self._schedule = OrderedDict(), 0, None
 
-    def post(self, step: int, slots: Sequence[Slot], job_for: Callable[[Slot], Job]) -> None:
-        """Make these our slots of `step`. Those that were ours already keep their leases and groups."""
+    def post(
+        self, step: int, slots: Sequence[Slot], job_for: Callable[[Slot], Job], episodic: Container[str] = ()
+    ) -> None:
+        """Make these our slots of `step`. Those that were ours already keep their leases and groups.
+
+        `episodic` names the sources whose answers go through `unplayed` and `advance`.
+        """
         before = self._steps.get(step, {})
-        places = {slot.index: before.get(slot.index) or Place(slot, job_for(slot)) for slot in slots}
-        if places.keys() != before.keys() or any(place.group is None for place in places.values()):
+        places = {
+            slot.index: before.get(slot.index) or Place(slot, job_for(slot), slot.source in episodic)
+            for slot in slots
+        }
+        if places.keys() != before.keys() or not all(place.is_done for place in places.values()):
             self._taken.discard(step)
         self._steps[step], self._size = places, max(self._size, len(places))
         self._schedule = None
@@ -85,11 +94,28 @@ class Board:
         self._taken, self._schedule = self._taken & self._steps.keys(), None
 
     def filled(self, step: int) -> int:
-        return sum(place.group is not None for place in self._steps[step].values())
+        return sum(place.is_done for place in self._steps[step].values())
 
     def verified(self, step: int) -> dict[int, Group]:
         """By the index of their slots."""
-        return {index: place.group for index, place in self._steps[step].items() if place.group is not None}
+        return {
+            index: place.group for index, place in self._steps[step].items() if place.is_done and place.group
+        }
+
+    def unplayed(self) -> list[Place]:
+        """The places whose verified turn waits for its tools or its environment. Each is given once."""
+        places, self._unplayed = self._unplayed, []
+        return [place for place in dict.fromkeys(places) if place.group is not None]
+
+    def advance(self, place: Place, answered: Group, episodes: Group) -> None:
+        """Lend the next turn of `episodes`, or fill the slot if all have ended."""
+        if place.group is not answered:  # One of its workers was expelled meanwhile.
+            return
+        if (job := place.job.next_turn(going_on(episodes.rollouts))) is not None:
+            place.reopen(job, episodes)
+        else:
+            place.group, place.is_done = episodes, True
+        self._schedule = None
 
     def take(self, step: int) -> list[Group]:
         """The groups of a step that is filled, in slot order. They stay, in case the round fails."""
@@ -154,8 +180,12 @@ class Board:
     def claims(self, step: int) -> dict[int, Delivery]:
         """By the index of each open slot of `step`, the first answer of a proven worker that waits for it."""
         waiting = (each for each in reversed(self._deliveries) if each.loan.trusted)
-        slots = ((each.loan.lease.slot, each) for each in waiting)
-        return {slot.index: each for slot, each in slots if slot.step == step and self.is_open(slot)}
+        leases = ((each.loan.lease, each) for each in waiting)
+        return {
+            lease.slot.index: each
+            for lease, each in leases
+            if lease.slot.step == step and self.is_open(lease)
+        }
 
     def next_delivery(self, now: float, deferred: Container[int] = ()) -> Delivery | None:
         """An unproven worker's if their share of time allows, or else that of the earliest slot.
@@ -184,9 +214,9 @@ class Board:
         if finding.refusal is not None or not delivery.is_late:
             standing.weigh(delivery.exhibit, finding, tolerance, now)
         self.roster.keep(delivery.worker, standing)
-        if finding.refusal is None and self.is_open(loan.lease.slot):
+        if finding.refusal is None and self.is_open(loan.lease):
             self._deliveries.remove(delivery)
-            self.fill(finding.group(loan.lease, delivery.exhibit))
+            self.fill(loan.lease, finding.group(loan.lease, delivery.exhibit))
         else:
             self._drop([delivery], finding.refusal or Refusal.STALE)
         if finding.refusal is not None:
@@ -196,7 +226,7 @@ class Board:
         elif standing.proven and not loan.trusted:
             for each in (each.loan for each in self._deliveries if each.worker == delivery.worker):
                 each.trusted = each.awaited = True
-        if finding.refusal is Refusal.INCONCLUSIVE and (place := self._open_place(loan.lease.slot)):
+        if finding.refusal is Refusal.INCONCLUSIVE and (place := self._open_place(loan.lease)):
             place.doubts += 1
 
     def charge(self, seconds: float, now: float) -> None:
@@ -204,26 +234,28 @@ class Board:
         if self.has_proven(now):
             self._admission.verified(seconds)
 
-    def is_open(self, slot: Slot) -> bool:
-        return self._open_place(slot) is not None
+    def is_open(self, lease: Lease) -> bool:
+        return self._open_place(lease) is not None
 
-    def is_disputed(self, slot: Slot, now: float) -> bool:
-        """Whether an answer to it was inconclusive, and no other worker is likely to do better."""
-        place = self._open_place(slot)
+    def is_disputed(self, lease: Lease, now: float) -> bool:
+        """Whether an answer to its job was inconclusive, and no other worker is likely to do better."""
+        place = self._open_place(lease)
         return place is not None and place.doubts > self.has_proven(now)
 
-    def fill(self, group: Group) -> None:
-        if (place := self._open_place(group.slot)) is not None:
-            place.group, self._schedule = group, None
+    def fill(self, lease: Lease, group: Group) -> None:
+        if (place := self._open_place(lease)) is not None:
+            place.group, place.is_done, self._schedule = group, not place.has_episodes, None
+            self._unplayed += [place] * place.has_episodes
 
     def expel(self, worker: str) -> None:
         """Forget a worker that has lost its right to work, and all of its that is not yet trained on."""
         self._drop([each for each in self._deliveries if each.worker == worker], Refusal.BANNED)
         for place in self._places():
             place.loans.pop(worker, None)
-            if place.group is not None and place.group.worker == worker:
-                place.group, place.loans = None, {}
-                self.tally.count(worker, Refusal.BANNED)
+            groups = (place.group,) if place.is_done else (place.past, place.group)
+            if turns := sum(group.workers.count(worker) for group in groups if group):
+                place.reopen(place.first_job, None)
+                self.tally.count(worker, Refusal.BANNED, turns)
         self._schedule = None
         self._held.pop(worker, None)
         self._seen.pop(worker, None)
@@ -233,9 +265,12 @@ class Board:
         """The run has ended, and no answer that still waits will get a verdict."""
         self._drop(list(self._deliveries), Refusal.STALE)
 
-    def _open_place(self, slot: Slot) -> Place | None:
-        place = self._steps.get(slot.step, {}).get(slot.index)
-        return place if place is not None and place.group is None and place.slot == slot else None
+    def _open_place(self, lease: Lease) -> Place | None:
+        place = self._steps.get(lease.slot.step, {}).get(lease.slot.index)
+        is_open = (
+            place is not None and place.group is None and (place.slot, place.job) == (lease.slot, lease.job)
+        )
+        return place if is_open else None
 
     def _is_in_play(self, step: int) -> bool:
         return step in self._steps and step not in self._taken
@@ -268,11 +303,11 @@ class Board:
     def _assign(self, worker: str, rows: int, owed: list[Loan], now: float) -> list[Loan]:
         schedule, quota = self._scheduled(now), self.roster[worker].quota
         me = schedule.workload(worker, len(owed), now)
-        batch = max(rows // len(next(self._places()).job.rows), 1)
+        batch = max(rows // len(next(self._places()).first_job.rows), 1)
         most = min(
             batch, min(2 * batch, MAX_HELD if self._is_alone(worker, now) else quota, MAX_HELD) - me.owed
         )
-        places = schedule.choose(worker, me, most, {loan.lease.slot.nonce for loan in owed}, now)
+        places = schedule.choose(worker, me, most, {loan.lease.job.nonce for loan in owed}, now)
         if not places:
             return [
                 self._issue(place, worker, me.forecast(1, 1, now), 1, now)
@@ -321,6 +356,7 @@ class Board:
             worker=worker,
             serial=self._serial,
             slot=place.slot,
+            turn=place.turn,
             job=place.job,
         )
         loan = Loan(lease, lease.sign(self._trainer), now, forecast, held, self.roster[worker].proven)
@@ -357,7 +393,7 @@ class Board:
     def _give_up_on(self, loan: Loan) -> None:
         loan.awaited = False
         self._schedule = None
-        if loan.trusted and (place := self._open_place(loan.lease.slot)):
+        if loan.trusted and (place := self._open_place(loan.lease)):
             place.contested = True
 
     def _loans_in_play(self, worker: str) -> list[Loan]:
@@ -370,9 +406,9 @@ class Board:
         return [each for each in self._deliveries if not each.loan.trusted]
 
     def _deserves_verdict(self, delivery: Delivery) -> bool:
-        slot = delivery.loan.lease.slot
-        is_recent = slot.step + OLDEST_AUDITION >= min(self._steps, default=0)
-        return self.is_open(slot) or (is_recent and not self.roster[delivery.worker].proven)
+        lease = delivery.loan.lease
+        is_recent = lease.slot.step + OLDEST_AUDITION >= min(self._steps, default=0)
+        return self.is_open(lease) or (is_recent and not self.roster[delivery.worker].proven)
 
     def _drop(self, deliveries: list[Delivery], refusal: Refusal) -> None:
         for delivery in deliveries:

@@ -7,10 +7,10 @@ from torch import Tensor
 from ...verify import Tolerance
 from ..policy.pack import Transcript
 from ..policy.packing import Packer
-from ..records import Group
+from ..records import Group, rollout_of
 from .board import Delivery
 from .checking import Finding, find
-from .hearing import Hearing, rollout_of
+from .hearing import Hearing
 
 
 class Claims:

@@ -63,8 +63,8 @@ class Examiner:
                 f"Refused a group of step {lease.slot.step} from {short_id(lease.worker)}: "
                 f"{finding.refusal.replace('_', ' ')} ({finding.detail})."
             )
-        if finding.refusal is Refusal.INCONCLUSIVE and board.is_disputed(lease.slot, self.clock()):
-            board.fill(await self.compute(self._settle, lease, tolerance))
+        if finding.refusal is Refusal.INCONCLUSIVE and board.is_disputed(lease, self.clock()):
+            board.fill(lease, await self.compute(self._settle, lease, tolerance))
         return await self._prosecute(lease, finding, tolerance)
 
     def _check(self, delivery: Delivery, tolerance: Tolerance) -> Finding:

@@ -11,7 +11,7 @@ from ...verify import Evidence, Tolerance, dice, examine, judge
 from ...verify.proof import BYTES_PER_TOKEN
 from ..policy.pack import Transcript
 from ..policy.packing import Packer
-from ..records import Completion, Job, Rollout, Row, Segment, unpack_ids
+from ..records import Completion, Job, Rollout, Row, rollout_of, unpack_ids
 
 
 class Refuted(Exception):
@@ -95,8 +95,3 @@ class Hearing:
             ]
             for answer in self._answers
         ]
-
-
-def rollout_of(job: Job, row: Row, completion: Completion, logprobs: bytes) -> Rollout:
-    segments = Segment(tokens=row.prompt), Segment(tokens=completion.tokens, behaviour_logprobs=logprobs)
-    return Rollout(segments=segments, stopped=unpack_ids(completion.tokens)[-1] in job.stop_ids)

@@ -51,14 +51,31 @@ class Delivery:
 class Place:
     slot: Slot
     job: Job
+    """That of the turn that is to be sampled."""
+    has_episodes: bool = False
+    past: Group | None = None
+    """The episodes before this turn."""
     loans: dict[str, Loan] = field(default_factory=dict)
     group: Group | None = None
+    """This turn's verified answer. Once `is_done`, the whole of the slot's rollouts."""
+    is_done: bool = False
     contested: bool = False
     """A worker that was counted on has failed it, so nobody holds it alone again."""
     doubts: int = 0
     """How many of its answers were inconclusive."""
     kept_until: float = math.inf
     """For how long it may be kept for workers that would finish it sooner."""
+
+    def __post_init__(self) -> None:
+        self.first_job = self.job
+
+    def reopen(self, job: Job, past: Group | None) -> None:
+        self.job, self.past, self.group, self.is_done = job, past, None, False
+        self.loans, self.contested, self.doubts, self.kept_until = {}, False, 0, math.inf
+
+    @property
+    def turn(self) -> int:
+        return len(self.past.turns) if self.past else 0
 
     @property
     def awaited(self) -> list[Loan]:

@@ -6,6 +6,7 @@ from ...swarm.wire import derive
 from ..recipe import Sampling
 from ..records import Job, Row, Slot, pack_ids
 from ..run.chain import RunState
+from .curriculum import draws, level_for
 
 
 def open_steps(state: RunState) -> range:
@@ -17,41 +18,42 @@ def open_steps(state: RunState) -> range:
 
 def plan(state: RunState, step: int) -> list[Slot]:
     """The slots of an uncommitted step. No key, worker or run id goes in: the seed decides."""
-    return [_slot(state, step, index) for index in range(state.recipe.training.groups_per_step)]
+    return [_slot(state, step, index, *draw) for index, draw in enumerate(draws(state, step))]
 
 
 def refill(state: RunState, flat: Slot) -> Slot | None:
     """The slot that replaces one whose group is flat, unless it has had all its refills.
 
-    Each slot has spares of its own. So no trainer waits for another's scores, and the tasks of the next
-    step, which workers may be on already, do not hang on this one's.
+    Each slot has spares of its own, from its source. So no trainer waits for another's scores, and the tasks
+    of the next step, which workers may be on already, do not hang on this one's.
     """
-    index = flat.index + state.recipe.training.groups_per_step
-    return _slot(state, flat.step, index) if index < tasks_per_step(state) else None
-
-
-def tasks_per_step(state: RunState) -> int:
-    """Spares that go unused are passed over."""
-    return state.recipe.training.groups_per_step * (1 + state.recipe.training.refills)
-
-
-def _slot(state: RunState, step: int, index: int) -> Slot:
     training = state.recipe.training
-    return Slot(
-        step=step,
-        index=index,
-        task=state.source.drawn + (step - state.step - 1) * tasks_per_step(state) + index,
-        nonce=derive("slot", training.seed, step, index),
-        version=state.version_for(step),
+    lap, index = divmod(flat.index + training.groups_per_step, training.groups_per_step)
+    if lap > training.refills:
+        return None
+    return _slot(
+        state, flat.step, flat.index + training.groups_per_step, *draws(state, flat.step, lap)[index]
     )
 
 
-def job_for(
-    slot: Slot, prompt: Sequence[int], sampling: Sampling, stop_ids: tuple[int, ...], turn: int = 0
-) -> Job:
+def _slot(state: RunState, step: int, index: int, source: str, task: int) -> Slot:
+    nonce = derive("slot", state.recipe.training.seed, step, index)
+    return Slot(
+        step=step,
+        index=index,
+        task=task,
+        nonce=nonce,
+        version=state.version_for(step),
+        source=source,
+        difficulty=level_for(state, step, source, nonce),
+    )
+
+
+def job_for(slot: Slot, prompt: Sequence[int], sampling: Sampling, stop_ids: tuple[int, ...]) -> Job:
+    """Its first turn."""
     ids = pack_ids(prompt)
     return Job(
-        nonce=derive("turn", slot.nonce, turn),
+        nonce=derive("turn", slot.nonce, 0),
         temperature=sampling.temperature,
         stop_ids=stop_ids,
         rows=tuple(

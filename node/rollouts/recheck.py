@@ -23,6 +23,7 @@ from ..records import (
     Lease,
     Offer,
     Rollout,
+    unpack_floats,
     unpack_ids,
 )
 from ..run.chain import RunState
@@ -34,6 +35,7 @@ PackerAt = Callable[[int], Packer]
 """Gives a packer whose policy is that version."""
 
 _LOGPROB_SLACK = 0.01
+_NOT_SIGNED = "what was trained on is not what the worker signed"
 
 
 def recheck_step(
@@ -51,7 +53,7 @@ def recheck_step(
             _recheck_group(before, group, stop_ids, at)
         except BadMessage as error:
             raise BadMessage(f"group {group.slot.index}: {error}") from None
-    if Counter(group.worker for group in batch.groups) != credit:
+    if Counter(worker for group in batch.groups for worker in group.workers) != credit:
         raise BadMessage("its credit does not go to the workers who signed its groups")
     rewards = [each.reward for group in own for each in group.rollouts if each.reward is not None]
     if rewards and not math.isclose(fmean(rewards), commit.metrics.get("reward", math.nan)):
@@ -98,20 +100,33 @@ def _own_of_a_learner(before: RunState, batch: Batch) -> Sequence[Group]:
 
 
 def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], at: PackerAt) -> None:
-    if len(group.turns) != 1:
-        raise BadMessage(f"it has {len(group.turns)} turns")
-    lease, completions = _open(state, group.turns[0])
-    job = job_for(group.slot, unpack_ids(lease.job.rows[0].prompt), state.recipe.sampling, stop_ids)
-    if (lease.slot, lease.job, group.temperature) != (group.slot, job, job.temperature):
-        raise BadMessage("its lease is not the job of its slot")
-    packer = at(group.slot.version)
-    _require_fit(lease, packer)
-    # Our arithmetic is not the trainer's, so only what is beyond doubt counts.
-    finding = check(packer, job, completions, tolerance_of(state.recipe.verification).doubtful)
-    if finding.refusal is not None:
-        raise BadMessage(f"its proof fails ({finding.detail})")
-    if len(group.rollouts) != len(finding.rollouts) or not all(map(_alike, group.rollouts, finding.rollouts)):
-        raise BadMessage("what was trained on is not what the worker signed")
+    """Each turn against its proof, and the turns against each other. Observations are the trainer's word."""
+    sampling, rollouts, packer = state.recipe.sampling, group.rollouts, at(group.slot.version)
+    if len(rollouts) != sampling.group_size or not all(map(_alternates, rollouts)):
+        raise BadMessage(_NOT_SIGNED)
+    if len(group.turns) != max(len(each.segments) // 2 for each in rollouts):
+        raise BadMessage(f"it has {len(group.turns)} turns, and its rollouts do not")
+    prompt = group.turns[0].lease.open(Lease).job.rows[0].prompt
+    job = job_for(group.slot, unpack_ids(prompt), sampling, stop_ids)
+    for number, turn in enumerate(group.turns):
+        lease, completions = _open(state, turn)
+        if (lease.slot, lease.turn, lease.job, group.temperature) != (
+            group.slot,
+            number,
+            job,
+            job.temperature,
+        ):
+            raise BadMessage("its lease is not the job of its slot")
+        _require_fit(lease, packer)
+        # Our arithmetic is not the trainer's, so only what is beyond doubt counts.
+        finding = check(packer, job, completions, tolerance_of(state.recipe.verification).doubtful)
+        if finding.refusal is not None:
+            raise BadMessage(f"its proof fails ({finding.detail})")
+        for row, fresh in zip(job.rows, finding.rollouts, strict=True):
+            if not _has_turn(rollouts[row.sample], number, fresh, may_be_cut=bool(sampling.stop)):
+                raise BadMessage(_NOT_SIGNED)
+        longer = (each for each in enumerate(rollouts) if len(each[1].segments) > 2 * number + 2)
+        job = job.next_turn({sample: _before(each, number + 1) for sample, each in longer}) or job
 
 
 def _open(state: RunState, exhibit: Exhibit) -> tuple[Lease, tuple[Completion, ...]]:
@@ -128,15 +143,22 @@ def _require_fit(lease: Lease, packer: Packer) -> None:
         raise BadMessage("a lease does not fit the model")
 
 
-def _alike(stored: Rollout, fresh: Rollout) -> bool:
-    def outline(rollout: Rollout) -> object:
-        return rollout.stopped, [
-            (each.tokens, len(each.behaviour_logprobs or b"")) for each in rollout.segments
-        ]
+def _alternates(rollout: Rollout) -> bool:
+    are_sampled = [each.behaviour_logprobs is not None for each in rollout.segments]
+    return are_sampled == [False, True] * (max(len(are_sampled) // 2, 1) if rollout.episode else 1)
 
-    def logprobs(rollout: Rollout) -> np.ndarray:
-        return np.frombuffer(b"".join(each.behaviour_logprobs or b"" for each in rollout.segments), "<f4")
 
-    return outline(stored) == outline(fresh) and np.allclose(
-        logprobs(stored), logprobs(fresh), rtol=_LOGPROB_SLACK, atol=_LOGPROB_SLACK
+def _before(rollout: Rollout, turn: int) -> bytes:
+    return b"".join(each.tokens for each in rollout.segments[: 2 * turn + 1])
+
+
+def _has_turn(stored: Rollout, turn: int, fresh: Rollout, may_be_cut: bool) -> bool:
+    """An episode's turn ends at its stop string. A plain rollout is stored whole."""
+    (prompt, signed), said = fresh.segments, stored.segments[2 * turn + 1]
+    size = len(said.tokens) if stored.episode and may_be_cut else len(signed.tokens)
+    ours, theirs = (signed.behaviour_logprobs or b"")[:size], said.behaviour_logprobs or b""
+    return (
+        (_before(stored, turn), said.tokens, len(theirs)) == (prompt.tokens, signed.tokens[:size], len(ours))
+        and (stored.episode is not None or stored.stopped == fresh.stopped)
+        and np.allclose(unpack_floats(theirs), unpack_floats(ours), rtol=_LOGPROB_SLACK, atol=_LOGPROB_SLACK)
     )

@@ -57,7 +57,7 @@ class Schedule:
         wanted = [
             place
             for place in self.wanted
-            if place.slot.nonce not in own and not (me.owed and place.contested and place.trusted_holders > 2)
+            if place.job.nonce not in own and not (me.owed and place.contested and place.trusted_holders > 2)
         ]
         is_head_lent = not wanted or wanted[0].slot.step > self._head
         places = self._spares(me, most, own, now) if is_head_lent else []
@@ -85,7 +85,7 @@ class Schedule:
         chosen: list[Place] = []
         for place, loans in self._pending if max(soonest - now, now - latest) > tolerance(1) else ():
             astray = min(max(loan.forecast.soonest - now, lateness(loan, now)) for loan in loans)
-            if len(chosen) < most and place.slot.nonce not in own and astray > tolerance(len(chosen) + 1):
+            if len(chosen) < most and place.job.nonce not in own and astray > tolerance(len(chosen) + 1):
                 chosen.append(place)
         return chosen
 

@@ -16,7 +16,7 @@ class Tally:
 
     def settle(self, groups: Iterable[Group] = ()) -> tuple[Contribution, ...]:
         """For a commit: the accepted `groups`, and the refusals since the commit before."""
-        accepted = Counter(group.worker for group in groups)
+        accepted = Counter(worker for group in groups for worker in group.workers)
         peers = sorted(list(dict.fromkeys([*accepted, *self._refusals]))[:MAX_CONTRIBUTIONS])
         return tuple(
             Contribution(

@@ -1,4 +1,4 @@
-"""The owner's own Python: rewards, task generators and losses. None of it ever leaves a trainer."""
+"""The owner's own Python: rewards, tasks, tools and losses. None of it ever leaves a trainer."""
 
 import functools
 import inspect
@@ -63,7 +63,7 @@ def outline(value: Any) -> str:
         return repr(value)
     if not callable(value):
         return type(value).__qualname__
-    defined = value if inspect.isroutine(value) else type(value)
+    defined = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
     if inspect.isfunction(value):
         seen = inspect.getclosurevars(value)
         held = {**seen.globals, **seen.nonlocals}

@@ -43,17 +43,24 @@ class RunConfig:
         return self._named(value) if isinstance(value, Mapping) else value
 
     def _named(self, table: Mapping[str, Any]) -> dict[str, Any]:
-        """With a name in place of each function and each set of tasks."""
-        named = dict(table)
-        for key, title in (("use", None), ("source", "given tasks"), ("held_out", "given held-out tasks")):
-            value = table.get(key)
-            if not isinstance(value, str | os.PathLike | None) and (title or callable(value)):
-                name = stem = title or _name_of(value)
-                count = 1
-                while name in self.given:
-                    name = f"{stem}_{(count := count + 1)}"
-                self.given[name], named[key] = value, name
+        """With a name in place of each function, class and set of tasks."""
+        titles = {"use": "", "environment": "", "source": "given tasks", "held_out": "given held-out tasks"}
+        named = {key: self._name(each, titles[key]) if key in titles else each for key, each in table.items()}
+        if isinstance(tools := table.get("tools"), list | tuple):
+            named["tools"] = [self._name(each) for each in tools]
+        if isinstance(mix := table.get("mix"), list | tuple):
+            named["mix"] = [self._named(each) if isinstance(each, Mapping) else each for each in mix]
         return named
+
+    def _name(self, value: Any, title: str = "") -> Any:
+        if isinstance(value, str | os.PathLike | None) or not (title or callable(value)):
+            return value
+        name = stem = title or _name_of(value)
+        count = 1
+        while name in self.given:
+            name = f"{stem}_{(count := count + 1)}"
+        self.given[name] = value
+        return name
 
 
 def _name_of(function: Any) -> str:

@@ -8,11 +8,14 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from ..recipe import MAX_SOURCES
 from .foreign import ADVICE, RENAMED, WITHOUT_COUNTERPART
 
 Place = Sequence[str | int]
 
 BACKSLASHES = "Write paths with /, and other text that has a backslash in 'single quotes'"
+
+MISSING = "is missing. A run needs [model] name, [tasks] source and [[rewards]] use."
 
 _SLIPS = {
     r"^```": "Remove the code fence's lines",
@@ -35,7 +38,7 @@ def explain_syntax(error: Exception, text: str) -> str:
     line = text.split("\n")[int(at[1]) - 1] if at[1] else text.rstrip().rpartition("\n")[2]
     line, slips = line.strip(" \t")[:200], _SLIPS
     if str(error).startswith("Cannot"):
-        slips = {"": "Give each section and setting once; only [[rewards]] repeats"}
+        slips = {"": "Give each section and setting once; only [[rewards]] and [[tasks.mix]] repeat"}
     remedy = next((f" {remedy}." for slip, remedy in slips.items() if re.search(slip, line)), "")
     return f"{error}: `{''.join(each if each.isprintable() else ' ' for each in line)}`.{remedy}"
 
@@ -45,11 +48,22 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     kind, found, name = problem["type"], problem["input"], name_of(problem["loc"])
     if kind == "missing":
-        return f"{name} is missing. A run needs [model] name, [tasks] source and [[rewards]] use."
+        if "difficulty" in problem["loc"]:
+            return f"{name_of(problem['loc'][:-1])}: give the lowest level and the highest, as [1, 10]."
+        is_mixed = problem["loc"][:2] == ("tasks", "mix")
+        return (
+            f"{name} is missing. Each source of a mix needs a name and a source."
+            if is_mixed
+            else f"{name} {MISSING}"
+        )
     if kind == "extra_forbidden":
         return f"{name} {_explain_unknown(problem['loc'], schema)}"
     if name == "rewards":
         return "rewards: write 1 to 64 of them, each under [[rewards]], with double brackets."
+    if name == "tasks.mix":
+        return (
+            f"tasks.mix: write up to {MAX_SOURCES} sources, each under [[tasks.mix]], with double brackets."
+        )
     cause = problem["msg"].removeprefix("Value error, ").replace("an object", "a [section]")
     shown = "" if isinstance(found, dict) else f" (found: {repr(found)[:60]})"
     return f"{name or 'the file'}: {cause[0].lower()}{cause[1:]}{shown}.{_remedy(problem)}"
@@ -66,6 +80,8 @@ def _remedy(problem: Any) -> str:
         return " Put it in quotes." if kind == "string_type" and isinstance(found, int | float) else ""
     if found == "all-linear" and problem["loc"][:2] == ("lora", "targets"):  # peft's word for our default.
         return " Leave it out to adapt every linear layer."
+    if kind == "string_pattern_mismatch" and problem["loc"][-1] == "name":
+        return " Use up to 32 letters, digits, hyphens and underscores."
     if kind == "literal_error":
         close = _closest(found, re.findall(r"'(\w+)'", problem["ctx"]["expected"]))
         return f" Did you mean '{close}'?" if close else ""
@@ -78,7 +94,7 @@ def _remedy(problem: Any) -> str:
 def _explain_unknown(place: Place, schema: type[BaseModel]) -> str:
     key = re.sub(r"[\s-]+", "_", str(place[-1]).strip().lower())
     sections = {name: _settings_in(field.annotation) for name, field in schema.model_fields.items()}
-    here = sections[str(place[0])] if len(place) > 1 else list(sections)
+    here = list(_table_at(place[:-1], schema).model_fields)
     if key in here:
         return f"is not a setting. Did you mean {key}? Names are in lower case, with underscores."
     if key in ADVICE:
@@ -92,7 +108,7 @@ def _explain_unknown(place: Place, schema: type[BaseModel]) -> str:
         return f"belongs under {' or '.join(headings)}."
     if any(fnmatchcase(key, pattern) for pattern in WITHOUT_COUNTERPART):
         return "is a setting of TRL's with no counterpart here. Remove it; docs/from-trl.md says why."
-    everywhere = {each: f"{name}.{each}" for name, settings in sections.items() for each in settings}
+    everywhere = {each: f"{name}.{each}" for name in reversed(sections) for each in sections[name]}
     meanings = RENAMED | everywhere | {each: each for each in here}
     if close := _closest(key, meanings, cutoff=0.8) or _closest(key, here):
         return f"is not a setting. Did you mean {meanings[close]}?"
@@ -103,9 +119,17 @@ def _closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None
     return next(iter(difflib.get_close_matches(word[:100].lower(), list(known), n=1, cutoff=cutoff)), None)
 
 
+def _table_at(place: Place, schema: type[BaseModel]) -> type[BaseModel]:
+    for name in (each for each in place if isinstance(each, str)):
+        schema = _table_of(schema.model_fields[name].annotation) or schema
+    return schema
+
+
 def _settings_in(annotation: Any) -> list[str]:
+    return list(table.model_fields) if (table := _table_of(annotation)) else []
+
+
+def _table_of(annotation: Any) -> type[BaseModel] | None:
     """Of a section, an optional one or a list of them."""
-    for each in (annotation, *get_args(annotation)):
-        if isinstance(each, type) and issubclass(each, BaseModel):
-            return list(each.model_fields)
-    return []
+    kinds = (annotation, *get_args(annotation))
+    return next((each for each in kinds if isinstance(each, type) and issubclass(each, BaseModel)), None)

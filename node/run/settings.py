@@ -14,12 +14,31 @@ from pydantic import AfterValidator, Field, ValidationError
 
 from ...swarm.wire import MIB, Message
 from ..errors import NodeError
-from ..recipe import Access, Bound, Evaluation, Lora, Loss, Numerics, Sampling, Share, Training, Verification
-from .mistakes import BACKSLASHES, Place, explain, explain_syntax, name_of
+from ..recipe import (
+    LONE,
+    MAX_SOURCES,
+    Access,
+    Bound,
+    Curriculum,
+    Episodes,
+    Evaluation,
+    Level,
+    Lora,
+    Loss,
+    Numerics,
+    Sampling,
+    Share,
+    SourceName,
+    Training,
+    Verification,
+    Weight,
+)
+from .mistakes import BACKSLASHES, MISSING, Place, explain, explain_syntax, name_of
 from .text import open_text
 
 MAX_RUN_FILE = MIB
 LORA_RATE = 1e-4
+ONE_TURN = "a share run's tasks have one turn, so it takes no tools and no environment"
 _ONLY_READ = {f"builtin:{name}" for name in ("number", "exact", "regex", "json_schema", "length")}
 
 
@@ -38,11 +57,17 @@ class ModelSettings(Message):
     """A hub id or a folder."""
 
 
-class TaskSettings(Message):
-    source: Text
-    """A file, "builtin:arithmetic", "gym:NAME", "hf:NAME", or a generator as "FILE.py:NAME"."""
+def _ascending(levels: tuple[int, int]) -> tuple[int, int]:
+    if levels[0] > levels[1]:
+        raise ValueError("give the lowest level first")
+    return levels
+
+
+class Handling(Message):
+    """How a source's tasks are read, worded and played."""
+
     options: dict[str, Any] = {}
-    """The source's own settings; those of `held_out` are under its name."""
+    """The source's own settings; those of `held_out` and of `environment` are under their names."""
     held_out: Text | None = None
     """A source of its own for the held-out tasks. Unset: they are taken out of `source`."""
     system: str | None = None
@@ -53,6 +78,43 @@ class TaskSettings(Message):
     """The same, for what rewards get as `answer`."""
     chat_template: bool = True
     """Whether a prompt goes through the model's chat template, where it has one."""
+    tools: Annotated[tuple[Text, ...], Field(max_length=64)] = ()
+    """Functions that the model may call: "builtin:calculator", "builtin:python" or "FILE.py:NAME"."""
+    environment: Text | None = None
+    """A class that answers the model's replies to tasks that come from elsewhere, as "FILE.py:NAME"."""
+    difficulty: Annotated[tuple[Level, Level], AfterValidator(_ascending)] | None = None
+    """The lowest level and the highest, of a source that makes tasks on demand."""
+
+
+class SourceSettings(Handling):
+    name: SourceName
+    source: Text
+    """A file, "builtin:arithmetic", "gym:NAME", "hf:NAME", or a function or environment as "FILE.py:NAME"."""
+    weight: Weight = 1.0
+
+    @property
+    def source_options(self) -> dict[str, Any]:
+        others = ("held_out", "environment") if self.environment else ("held_out",)
+        return {name: value for name, value in self.options.items() if name not in others}
+
+
+class TaskSettings(Handling):
+    source: Text | None = None
+    mix: Annotated[tuple[SourceSettings, ...], Field(max_length=MAX_SOURCES)] = ()
+    """In place of `source`. What one of these leaves unset is as under [tasks]."""
+
+    @property
+    def parts(self) -> dict[str, SourceSettings]:
+        """Every source, by its name."""
+        common = {name: getattr(self, name) for name in Handling.model_fields}
+        if self.source is not None:
+            return {LONE: SourceSettings(name=LONE, source=self.source, **common)}
+        return {
+            each.name: each.model_copy(
+                update={name: value for name, value in common.items() if name not in each.model_fields_set}
+            )
+            for each in self.mix
+        }
 
 
 class RewardSettings(Message):
@@ -62,12 +124,17 @@ class RewardSettings(Message):
     options: dict[str, Any] = {}
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 60.0
     """Seconds for one group."""
+    sources: tuple[SourceName, ...] = ()
+    """Those of the mix whose tasks it scores. Unset: all."""
     safe_for_any_text: bool = False
     """The owner's word that no completion can harm the function. Built-ins that run nothing need none."""
 
     @property
     def takes_unverified(self) -> bool:
         return self.safe_for_any_text or self.use in _ONLY_READ
+
+    def scores(self, source: str) -> bool:
+        return not self.sources or source in self.sources
 
 
 class LossSettings(Loss):
@@ -94,8 +161,11 @@ class Settings(Message):
     """Whether the swarm trains one model, or each learner its own."""
     model: ModelSettings
     tasks: TaskSettings
-    rewards: Annotated[list[RewardSettings], Field(min_length=1, max_length=64)]
+    rewards: Annotated[list[RewardSettings], Field(max_length=64)] = []
+    """An environment needs none, since it gives rewards of its own."""
     sampling: Sampling = Sampling()
+    episodes: Episodes = Episodes()
+    curriculum: Curriculum = Curriculum()
     training: Training = Training()
     loss: LossSettings = LossSettings()
     lora: Lora | None = None
@@ -115,6 +185,10 @@ class Settings(Message):
             "a share run is open to all who have its invite, so remove access.private": self.access.private,
             "all learners verify alike, so remove [verification]": self.verification
             != VerificationSettings(),
+            "a share run has one source, at one level, so remove tasks.mix and tasks.difficulty": (
+                self.tasks.mix or self.tasks.difficulty
+            ),
+            ONE_TURN: self.tasks.tools or self.tasks.environment,
             "a learner refills no groups, so remove training.refills": self.training.refills,
             "a learner that takes no groups meets nobody, so remove share.wait_for": (
                 share.wait_for and not share.quota(self.training)[0]
@@ -156,6 +230,8 @@ def parse_settings(tables: Mapping[str, Any], origin: str) -> Settings:
         raise NodeError(f"{origin}: {explain(error, Settings)}") from None
     except (ValueError, RecursionError) as error:
         raise NodeError(f"{origin}: {error}.") from None
+    if fault := _fault_in_sources(settings):
+        raise NodeError(f"{origin}: {fault}")
     if settings.loss.use and (idle := settings.loss.limits_set):
         raise NodeError(
             f"{origin}: loss.{idle[0]} means nothing with loss.use. Clip in the function instead."
@@ -171,6 +247,27 @@ def parse_settings(tables: Mapping[str, Any], origin: str) -> Settings:
         training = settings.training.model_copy(update={"learning_rate": LORA_RATE})
         return settings.model_copy(update={"training": training})
     return settings
+
+
+def _fault_in_sources(settings: Settings) -> str:
+    tasks, names = settings.tasks, [each.name for each in settings.tasks.mix]
+    if not tasks.parts:
+        return f"tasks.source {MISSING}"
+    for name in ("source", "options", "held_out", "difficulty") if tasks.mix else ():
+        if getattr(tasks, name):
+            return f"tasks.{name} means nothing beside a mix. Put it under one [[tasks.mix]]."
+    if twice := [name for name in names if names.count(name) > 1]:
+        return f'tasks.mix has two sources named "{twice[0]}". Rename one of them.'
+    if not any(each.weight for each in tasks.parts.values()):
+        return "every source of tasks.mix has the weight 0. Give one of them more."
+    for number, reward in enumerate(settings.rewards, 1):
+        if unknown := [name for name in reward.sources if name not in names]:
+            known = ", ".join(names) or "the run has no mix"
+            return f'rewards[{number}].sources: "{unknown[0]}" is no name in tasks.mix ({known}).'
+    may_play = any(
+        each.environment or re.search(r"\.py:|^given ", each.source) for each in tasks.parts.values()
+    )
+    return "" if settings.rewards or may_play else f"rewards {MISSING}"
 
 
 def _plain(value: Any, place: Place) -> Any:

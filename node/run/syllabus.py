@@ -58,7 +58,8 @@ def _is_built_in(settings: Settings) -> bool:
     tasks = settings.tasks
     sources = [each for each in (tasks.source, tasks.held_out) if each is not None]
     return (
-        all(re.fullmatch(r"builtin:arithmetic|gym:\w+", each) for each in sources)
+        bool(sources)
+        and all(re.fullmatch(r"builtin:arithmetic|gym:\w+", each) for each in sources)
         and all(isinstance(each, int | float) for each in tasks.options.values())
         and all(re.fullmatch(r"builtin:\w+", each.use) for each in settings.rewards)
     )

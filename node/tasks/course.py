@@ -1,28 +1,33 @@
 """A run file's tasks and rewards, loaded and checked against each other."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from ...swarm.wire import derive
-from ..recipe import Fingerprint, Loss, Recipe, Verification
+from ..errors import NodeError
+from ..recipe import Fingerprint, Loss, Recipe, SourceTerms, Verification
 from ..records import Rollout
 from ..run.code import Code, Workbench
-from ..run.settings import LossSettings, Settings
+from ..run.settings import ONE_TURN, LossSettings, Settings
+from .episodes.director import Director
 from .marking import Marked, cut_at_stop
+from .mix import Mix
 from .prompts import Prompts
 from .scorer import Replies, Scorer, Stage
 from .sources import open_source
-from .task import Source, Task
+from .task import Chat, Task
 
 
 @dataclass(frozen=True)
 class Course:
     settings: Settings
     bench: Workbench
-    source: Source
+    source: Mix
     scorer: Scorer
+    director: Director
     loss_function: Code | None
 
     @classmethod
@@ -30,21 +35,53 @@ class Course:
         """Paths in `settings` are relative to `beside`. Names in `given` stand for its values."""
         bench = Workbench(beside, given or {})
         loss_function = bench.code(settings.loss.use) if settings.loss.use else None
-        source, scorer = open_source(settings, bench), Scorer(settings.rewards, bench)
-        try:
-            scorer.check(source.listed)
-        except BaseException:
-            scorer.close()
-            raise
-        return cls(settings, bench, source, scorer, loss_function)
+        source = open_source(settings, bench)
+        with ExitStack() as stack:
+            scorer = stack.enter_context(closing(Scorer(settings.rewards, bench)))
+            director = stack.enter_context(closing(Director(settings, bench)))
+            if director.sources and settings.share:
+                raise NodeError(f"{settings.tasks.source} is an environment, and {ONE_TURN}.")
+            for name, part in source.parts.items():
+                if name not in director.environments and not any(
+                    each.scores(name) for each in settings.rewards
+                ):
+                    raise NodeError(
+                        f"Nothing scores {settings.tasks.parts[name].source}. Add [[rewards]] for it."
+                    )
+                scorer.check(part.listed, name)
+            stack.pop_all()
+        return cls(settings, bench, source, scorer, director, loss_function)
+
+    def close(self) -> None:
+        """End the processes of the owner's code."""
+        self.scorer.close()
+        self.director.close()
+
+    @property
+    def full_marks(self) -> float:
+        """If each function gives 1, and an environment 1 in all. Of a mix, the lowest source's."""
+        return min(
+            sum(max(each.weight, 0.0) for each in self.settings.rewards if each.scores(name))
+            + (name in self.director.environments)
+            for name in self.source.parts
+        )
 
     def recipe(self, verification: Verification) -> Recipe:
-        settings, function = self.settings, self.loss_function
-        wording = settings.tasks.model_dump_json(exclude={"source", "held_out"}, exclude_defaults=True)
+        settings, function, parts = self.settings, self.loss_function, self.settings.tasks.parts.values()
+        # Paths may differ between trainers, and weights are the recipe's to amend.
+        apart = {"name", "source", "held_out", "tools", "environment", "weight"}
+        wordings = [each.model_dump_json(exclude=apart, exclude_defaults=True) for each in parts]
+        terms = (
+            SourceTerms(name=each.name, weight=each.weight, difficulty=each.difficulty) for each in parts
+        )
         return Recipe(
             tasks=Fingerprint(
-                name=Path(settings.tasks.source).name, digest=derive(self.source.digest, wording)
+                name=", ".join(Path(each.source).name for each in parts)[:1024],
+                digest=derive(self.source.digest, *wordings, *self.director.digests),
             ),
+            sources=tuple(terms) if settings.tasks.mix or settings.tasks.difficulty else (),
+            episodes=settings.episodes,
+            curriculum=settings.curriculum,
             rewards=self.scorer.fingerprints,
             sampling=settings.sampling,
             training=settings.training,
@@ -59,12 +96,13 @@ class Course:
     def under(self, recipe: Recipe) -> Self:
         """With the run's settings in place of the file's. Our files are read again if that may help."""
         if (course := self.beside(recipe)) is not self:
-            self.scorer.close()
+            self.close()
         return course
 
     def beside(self, recipe: Recipe) -> Self:
         """Like `under`, but this course stays open."""
-        sections = {name: getattr(recipe, name) for name in ("sampling", "training", "eval", "access")}
+        names = ("sampling", "episodes", "curriculum", "training", "eval", "access")
+        sections = {name: getattr(recipe, name) for name in names}
         loss = LossSettings(**recipe.loss.model_dump(), use=self.settings.loss.use)
         settings = self.settings.model_copy(update=sections | {"loss": loss})
         if settings == self.settings and not self.differences(recipe):
@@ -76,7 +114,7 @@ class Course:
         ours, found = self.recipe(recipe.verification), []
         role = "learner" if recipe.share else "trainer"
         parts = (
-            ("tasks (their rows, or the [tasks] settings)", [ours.tasks], [recipe.tasks]),
+            ("tasks (their rows, their code, or the [tasks] settings)", [ours.tasks], [recipe.tasks]),
             ("rewards (their code, order or weights)", ours.rewards, recipe.rewards),
             ("loss function's contents", [ours.loss_function], [recipe.loss_function]),
         )
@@ -90,19 +128,28 @@ class Course:
         self, work: Sequence[tuple[Task, Sequence[Rollout]]], prompts: Prompts, steps_done: int
     ) -> list[Marked]:
         """Cut each task's rollouts at the stop strings, and score them."""
-        stops = self.settings.sampling.stop
-        read = [[cut_at_stop(each, prompts.decode, stops) for each in rollouts] for _, rollouts in work]
-        replies = [
-            Replies(
-                task,
-                [text for _, text in pairs],
-                [list(rollout.kept.sampled_ids) for rollout, _ in pairs],
-                [rollout.kept.stopped for rollout, _ in pairs],
-            )
-            for (task, _), pairs in zip(work, read, strict=True)
-        ]
-        scores = self.scorer.score(replies, Stage(steps_done, self.settings.training.steps))
-        return [
-            Marked(tuple(rollout for rollout, _ in pairs), said, scored)
-            for pairs, said, scored in zip(read, replies, scores, strict=True)
-        ]
+        read = [self._read(task, rollouts, prompts) for task, rollouts in work]
+        scores = self.scorer.score(
+            [said for _, said in read], Stage(steps_done, self.settings.training.steps)
+        )
+        marks = []
+        for (rollouts, said), scored in zip(read, scores, strict=True):
+            if said.task.source in self.director.environments:
+                scored = scored.with_environment([each.episode for each in rollouts if each.episode])
+            marks.append(Marked(rollouts, said, scored))
+        return marks
+
+    def _read(
+        self, task: Task, rollouts: Sequence[Rollout], prompts: Prompts
+    ) -> tuple[tuple[Rollout, ...], Replies]:
+        dialogues: list[Chat] = [list(each.episode.dialogue) for each in rollouts if each.episode]
+        if dialogues:  # Each turn was cut as it was played.
+            texts = [each[-1]["content"] for each in dialogues]
+        else:
+            pairs = [cut_at_stop(each, prompts.decode, self.settings.sampling.stop) for each in rollouts]
+            rollouts, texts = [rollout for rollout, _ in pairs], [text for _, text in pairs]
+        ids, stopped = (
+            [list(each.kept.sampled_ids) for each in rollouts],
+            [each.kept.stopped for each in rollouts],
+        )
+        return tuple(rollouts), Replies(task, texts, ids, stopped, dialogues or None)

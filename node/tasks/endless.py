@@ -1,7 +1,7 @@
 """Tasks that are made on demand, as a source."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Protocol
@@ -11,14 +11,16 @@ import numpy as np
 from ...swarm.wire import derive
 from ..errors import NodeError
 from .columns import BadRow
-from .reserve import Listing, Reserve
-from .task import HELD_OUT, Source, Task, rank
+from .reserve import Listing, Quota, Reserve
+from .task import Source, Task, rank
 from .wording import Wording
 
 _SAMPLE = 16
 _ATTEMPTS = 256
 _SHARE = 4
 """Of a maker that has few problems, one in this many is held out."""
+
+Levels = tuple[int, int] | None
 
 
 class Maker(Protocol):
@@ -33,48 +35,85 @@ class Maker(Protocol):
         """Endless, and the same for every seed."""
         ...
 
+    def at_level(self, level: int) -> "Maker":
+        """Raises NodeError if it has no such level."""
+        ...
+
+    def identity(self, task: Task) -> int:
+        """What keeps a held-out task out of training."""
+        return rank(task.prompt)
+
 
 class Endless(Source):
-    def __init__(self, maker: Maker, wording: Wording, reserve: Reserve, seed: int) -> None:
+    def __init__(
+        self, maker: Maker, wording: Wording, reserve: Reserve, seed: int, levels: Levels = None
+    ) -> None:
         self._maker, self._wording, self._seed = maker, wording, seed
-        self._barred = reserve.ranks
+        self._lowest, self._barred = levels and levels[0], reserve.ranks
+        self._at_level = lru_cache(maxsize=64)(maker.at_level)
         # A slot's task is asked for more than once, and some gyms take a second to make one.
         self._make = lru_cache(maxsize=1024)(self._first_allowed)
-        sample = [self._make(place) for place in range(_SAMPLE)]
+        rungs = itertools.cycle(_spread(levels, _SAMPLE))
+        sample = [self._make(place, next(rungs)) for place in range(_SAMPLE)]
         self._listing = Listing(sample, sample[0].columns, reserve)
         self.listed, self.held_out = self._listing, self._listing.held_out
         self.digest = derive(maker.digest, reserve.digest)
         self.size = None
 
-    def at(self, place: int) -> Task:
-        return self._listing.fill(self._make(place))
+    def at(self, place: int, difficulty: int | None = None) -> Task:
+        return self._listing.fill(self._make(place, self._lowest if difficulty is None else difficulty))
 
-    def _first_allowed(self, place: int) -> Task:
-        for row in itertools.islice(self._maker.for_training(self._seed, place), _ATTEMPTS):
-            task = _task(f"{self._maker.name}, task {place + 1}", row, self._wording)
-            if np.uint64(rank(task.prompt)) not in self._barred:
+    def _first_allowed(self, place: int, level: int | None) -> Task:
+        maker = self._maker if level is None else self._at_level(level)
+        for row in itertools.islice(maker.for_training(self._seed, place), _ATTEMPTS):
+            task = _task(f"{_title(maker, level)}, task {place + 1}", row, self._wording)
+            if np.uint64(maker.identity(task)) not in self._barred:
                 return task
         raise NodeError(
-            f"{self._maker.name} makes hardly any task that is not held out. "
+            f"{_title(maker, level)} makes hardly any task that is not held out. "
             "Lower eval.tasks, or widen tasks.options."
         )
 
 
-def reserve_from(maker: Maker, wording: Wording, count: int | None, *, is_apart: bool) -> Reserve:
-    """Its first different prompts. `is_apart`: the training tasks come from elsewhere."""
-    wanted = HELD_OUT if count is None else count
-    tasks: dict[int, Task] = {}
-    rows, drawn, enough = maker.for_evaluation(), 0, wanted
+def reserve_from(maker: Maker, wording: Wording, quota: Quota, levels: Levels, *, is_apart: bool) -> Reserve:
+    """Its first different tasks, evenly over its levels. `is_apart`: the training tasks are another's."""
+    rungs, tasks = _spread(levels, min(quota.count, _SAMPLE)), dict[int, Task]()
+    is_sparing = not is_apart and (levels is not None or not quota.is_exact)
+    for level, share in zip(rungs, quota.split(len(rungs)), strict=True):
+        tasks |= _first_of(maker, level, wording, share.count, is_sparing)
+    chosen = list(tasks.values())
+    reserve = Reserve(chosen, np.array(list(tasks), np.uint64), listed=chosen)
+    return replace(reserve, digest=maker.digest) if is_apart else reserve
+
+
+def _first_of(
+    maker: Maker, level: int | None, wording: Wording, wanted: int, is_sparing: bool
+) -> dict[int, Task]:
+    maker, tasks = maker if level is None else maker.at_level(level), dict[int, Task]()
+    rows, drawn, enough = (
+        maker.for_evaluation(),
+        0,
+        wanted * (_SHARE if is_sparing and level is not None else 1),
+    )
     while len(tasks) < enough and drawn < _SHARE * _SHARE * wanted:
         drawn += 1
-        task = _task(f"{maker.name}, held-out task {drawn}", next(rows), wording)
-        tasks.setdefault(rank(task.prompt), task)
-        if len(tasks) < drawn and count is None and not is_apart:  # It repeats itself, so it may have few.
+        task = _task(f"{_title(maker, level)}, held-out task {drawn}", next(rows), wording)
+        tasks.setdefault(maker.identity(task), task)
+        if len(tasks) < drawn and is_sparing:  # It repeats itself, so it may have few.
             enough = _SHARE * wanted
-    ranks = list(tasks)[: len(tasks) // _SHARE if enough > wanted else wanted]
-    chosen = [tasks[each] for each in ranks]
-    reserve = Reserve(chosen, np.array(ranks, np.uint64), listed=chosen)
-    return replace(reserve, digest=maker.digest) if is_apart else reserve
+    return dict(itertools.islice(tasks.items(), len(tasks) // _SHARE if enough > wanted else wanted))
+
+
+def _spread(levels: Levels, most: int) -> Sequence[int | None]:
+    """At even distances, with both ends."""
+    if levels is None:
+        return [None]
+    gaps = max(min(levels[1] - levels[0], most - 1), 0)
+    return [levels[0] + (levels[1] - levels[0]) * at // max(gaps, 1) for at in range(gaps + 1)]
+
+
+def _title(maker: Maker, level: int | None) -> str:
+    return maker.name if level is None else f"{maker.name}, level {level}"
 
 
 def _task(origin: str, row: dict[str, Any], wording: Wording) -> Task:

@@ -1,14 +1,15 @@
 """The held-out score: samples of each held-out task, with the same dice for every version."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...swarm.wire import derive
 from ..policy.engine import Engine, Progress
-from ..records import Job, Rollout, Row, Segment, pack_ids, unpack_ids
+from ..records import Job, Rollout, Row, going_on, pack_ids, rollout_of
 from ..run.exams import Exam, Sample
 from .course import Course
 from .marking import Marked
 from .prompts import Prompts
+from .task import Task
 
 
 def exam_of(marks: Sequence[Marked]) -> Exam:
@@ -16,7 +17,7 @@ def exam_of(marks: Sequence[Marked]) -> Exam:
     for each in marks:
         prompt = each.replies.task.prompt
         asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-        samples.append(Sample(prompt=asked, completion=each.replies.texts[0], reward=each.scores.rewards[0]))
+        samples.append(Sample(prompt=asked, completion=each.replies.whole(0), reward=each.scores.rewards[0]))
     return Exam(samples=tuple(samples))
 
 
@@ -40,14 +41,31 @@ def sit(
         )
         for index, ids in enumerate(pack_ids(prompts.encode(task)) for task in tasks)
     ]
-    rollouts = [
-        [
-            Rollout(
-                segments=(Segment(tokens=each.tokens, behaviour_logprobs=b""),),
-                stopped=unpack_ids(each.tokens)[-1] in stop_ids,
-            )
-            for each in completions
+
+    def sample(jobs: list[Job]) -> list[list[Rollout]]:
+        answers = zip(jobs, engine.generate(jobs, progress), strict=True)
+        return [
+            [rollout_of(job, *each, b"") for each in zip(job.rows, said, strict=True)]
+            for job, said in answers
         ]
-        for completions in engine.generate(jobs, progress)
-    ]
-    return course.mark(list(zip(tasks, rollouts, strict=True)), prompts, step)
+
+    played = play_out(course, prompts, tasks, jobs, sample)
+    return course.mark(list(zip(tasks, played, strict=True)), prompts, step)
+
+
+def play_out(
+    course: Course,
+    prompts: Prompts,
+    tasks: Sequence[Task],
+    first_jobs: Sequence[Job],
+    sample: Callable[[list[Job]], Sequence[Sequence[Rollout]]],
+) -> list[tuple[Rollout, ...]]:
+    """Each task's rollouts on this machine, to the end of any episodes. `sample` does one turn of jobs."""
+    jobs, played = dict(enumerate(first_jobs)), [tuple[Rollout, ...]() for _ in tasks]
+    while jobs:
+        turns = zip(jobs, sample(list(jobs.values())), strict=True)
+        playing = {at: course.director.answer(tasks[at], played[at], turn, prompts, at) for at, turn in turns}
+        for at, future in playing.items():
+            played[at] = future.result()
+        jobs = {at: after for at, job in jobs.items() if (after := job.next_turn(going_on(played[at])))}
+    return played

@@ -5,7 +5,6 @@ import difflib
 import itertools
 import json
 import os
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
@@ -15,6 +14,8 @@ from typing import Any
 
 from ...swarm.wire import derive
 from ..errors import NodeError, describe
+from .dice import seeded
+from .endless import Maker
 
 _BATCH = 256
 """Tasks to a data set, since some gyms load a corpus for each."""
@@ -29,7 +30,7 @@ _BY_SET_ORDER = (
 """These walk over sets of strings, whose order Python chooses anew in each process."""
 
 
-class Gym:
+class Gym(Maker):
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self.name = name
         self._gym, self._options = name.removeprefix("gym:"), options
@@ -46,19 +47,37 @@ class Gym:
     def for_evaluation(self) -> Iterator[dict[str, Any]]:
         return (self._row("held out", place) for place in itertools.count())
 
+    def at_level(self, level: int) -> "Gym":
+        """By the gym's own curriculum, with each of its ranges narrowed to that level."""
+        from reasoning_gym.coaching.base_curriculum import DefaultCurriculumContext, RangeAttributeMode
+        from reasoning_gym.factory import create_curriculum, has_curriculum
+
+        if not has_curriculum(self._gym):
+            raise NodeError(f"{self.name} has no levels. Remove its difficulty.")
+        curriculum = create_curriculum(self._gym)
+        attributes = curriculum.attributes.values()
+        if level > (highest := max(len(each.levels) for each in attributes) - 1):
+            raise NodeError(f"{self.name} has the levels 0 to {highest}. Keep its difficulty within those.")
+        keys = ("field_name", "lower_field_name", "upper_field_name")
+        fields = [name for each in attributes for key in keys if (name := getattr(each, key, None))]
+        if fixed := [name for name in fields if name in self._options]:
+            raise NodeError(f'The levels of {self.name} set its option "{fixed[0]}". Remove that option.')
+        curriculum.set_global_level(level)
+        config = curriculum.generate_configuration(
+            context=DefaultCurriculumContext(RangeAttributeMode.UPPER_BOUND)
+        )
+        return Gym(self.name, self._options | {name: getattr(config, name) for name in fields})
+
     def _row(self, stream: str, place: int) -> dict[str, Any]:
         number, index = divmod(place, _BATCH)
-        state = random.getstate()
-        random.seed(derive(stream, place))  # Some gyms roll Python's shared dice as well as their own.
         try:
-            with redirect_stdout(sys.stderr):  # One prints its progress, which would spoil --json.
+            # Some gyms roll Python's shared dice. One prints its progress, which would spoil --json.
+            with seeded(derive(stream, place)), redirect_stdout(sys.stderr):
                 entry = self._batch(stream, number)[index]
         except Exception as error:
             raise NodeError(
                 f"{self.name} cannot make a task ({describe(error)}). Check tasks.options."
             ) from None
-        finally:
-            random.setstate(state)
         row = {key: entry.get(key) for key in ("question", "answer", "metadata")}
         return row | {"gym": {"name": self._gym, "options": self._options}}
 

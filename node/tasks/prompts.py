@@ -1,40 +1,56 @@
 """Between tasks and token ids. Templates and tokenizers run on trainers alone."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..errors import NodeError, describe
+from ..errors import NodeError
 from ..run.settings import TaskSettings
 from .task import Chat, Task
+from .template import Schema, Template
 
 _SLACK = 16
 """Tokens that a template may add to one prompt and not to another of the same roles."""
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, settings: TaskSettings, context: int, max_tokens: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: TaskSettings,
+        context: int,
+        max_tokens: int,
+        tools: Mapping[str, Sequence[Schema]] | None = None,
+    ) -> None:
+        """`tools` has an entry for each source of episodes."""
         self._tokenizer = tokenizer
-        self._settings = settings
+        self._templates = {
+            name: Template(tokenizer, part, (tools or {}).get(name)) for name, part in settings.parts.items()
+        }
         self._context = context
         self._max_tokens = max_tokens
 
     def encode(self, task: Task) -> list[int]:
-        chat = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
-        if self._settings.system and chat[0]["role"] != "system":
-            chat = [{"role": "system", "content": self._settings.system}, *chat]
-        if self._tokenizer.chat_template and self._settings.chat_template:
-            ids = self._through_template(task, chat)
-        else:
-            ids = self._tokenizer.encode(_as_plain_text(chat), verbose=False)
+        try:
+            ids = self._templates[task.source].opening(task.prompt)
+        except NodeError as error:
+            raise NodeError(f"{task.origin}: {error}") from None
         if not ids:
             raise NodeError(f"{task.origin}: the model's tokenizer makes no tokens of the prompt.")
-        if len(ids) + self._max_tokens > self._context:
+        if not self.has_room(len(ids)):
             raise NodeError(
                 f"{task.origin}: the prompt's {len(ids)} tokens and sampling.max_tokens = {self._max_tokens} "
                 f"exceed the model's context of {self._context}. Shorten one of them."
             )
         return ids
+
+    def encode_observations(self, task: Task, last_token: int, messages: Chat) -> list[int]:
+        """All that comes between a reply that ends in `last_token` and the next."""
+        return self._templates[task.source].between_replies(last_token, messages)
+
+    def has_room(self, tokens: int) -> bool:
+        """For a reply, after so many."""
+        return tokens + self._max_tokens <= self._context
 
     def encode_reply(self, text: str, stop_ids: Sequence[int]) -> list[int]:
         """Another model's text, in which no control token is obeyed, and then one of `stop_ids`, if any."""
@@ -53,34 +69,11 @@ class Prompts:
         added: dict[tuple[str, ...], int] = {}
         for task in tasks:
             if isinstance(prompt := task.prompt, str):
-                roles, size = (), len(prompt.encode())
+                roles, size = (task.source,), len(prompt.encode())
             else:
-                roles, size = tuple(each["role"] for each in prompt), sum(map(_size, prompt))
+                roles, size = (task.source, *(each["role"] for each in prompt)), sum(map(_size, prompt))
             if roles not in added or added[roles] + size > room:
                 added[roles] = min(len(self.encode(task)), added.get(roles, self._context))
-
-    def _through_template(self, task: Task, chat: Chat) -> list[int]:
-        begun = chat[-1]["role"] == "assistant"
-        try:
-            text = self._tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
-            )
-        except Exception as error:  # A template may raise anything.
-            raise NodeError(
-                f"{task.origin}: the model's chat template refuses it ({describe(error)})."
-            ) from None
-        # The template writes its own special tokens; the tokenizer would add a second BOS.
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-
-def _as_plain_text(chat: Chat) -> str:
-    """For a base model: one question as it stands, after any system prompt; more as a labelled dialogue."""
-    system = [each["content"] for each in chat if each["role"] == "system"]
-    turns = [each for each in chat if each["role"] != "system"]
-    if [each["role"] for each in turns] == ["user"]:
-        return "\n\n".join([*system, turns[0]["content"]])
-    lines = [f"{each['role'].capitalize()}: {each['content']}" for each in turns]
-    return "\n\n".join([*system, *lines, *([] if chat[-1]["role"] == "assistant" else ["Assistant:"])])
 
 
 def _size(message: dict[str, Any]) -> int:

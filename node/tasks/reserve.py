@@ -13,6 +13,22 @@ from .task import HELD_OUT, Task
 
 
 @dataclass(frozen=True)
+class Quota:
+    """How many tasks to hold out."""
+
+    count: int
+    is_exact: bool
+    """If not, a small source gives fewer."""
+
+    @classmethod
+    def of(cls, count: int | None) -> Self:
+        return cls(HELD_OUT if count is None else count, count is not None)
+
+    def split(self, ways: int) -> list[Self]:
+        return [replace(self, count=(self.count + ways - 1 - each) // ways) for each in range(ways)]
+
+
+@dataclass(frozen=True)
 class Reserve:
     tasks: list[Task]
     ranks: np.ndarray
@@ -23,10 +39,10 @@ class Reserve:
     """What to check, besides the training source."""
 
     @classmethod
-    def within(cls, spool: Spool, count: int | None) -> Self:
+    def within(cls, spool: Spool, quota: Quota) -> Self:
         """Chosen by the prompt's hash, so that its repeats go with it."""
         distinct = spool.distinct()
-        count = min(HELD_OUT, len(distinct) // 10) if count is None else count
+        count = quota.count if quota.is_exact else min(quota.count, len(distinct) // 10)
         if count >= len(distinct):
             raise NodeError(
                 f"eval.tasks holds out {count} tasks, and {spool.name} has only {len(distinct)} different "
@@ -35,8 +51,8 @@ class Reserve:
         return cls([spool[index] for index in distinct[:count]], spool.ranks[distinct[:count]])
 
     @classmethod
-    def whole(cls, spool: Spool, count: int | None) -> Self:
-        chosen = spool.distinct()[: HELD_OUT if count is None else count]
+    def whole(cls, spool: Spool, quota: Quota) -> Self:
+        chosen = spool.distinct()[: quota.count]
         return cls([spool[index] for index in chosen], spool.ranks, spool.digest, spool)
 
 

@@ -2,20 +2,23 @@
 
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..errors import NodeError
-from ..recipe import Fingerprint
+from ..recipe import LONE, Fingerprint
+from ..records import Episode
 from ..run.code import Workbench
 from ..run.settings import RewardSettings
 from .rewards.catalog import find_reward, lacks_ground_truth
 from .rewards.messages import GIVEN, Call, Outcome
 from .rewards.trials import Trials
-from .task import Task
+from .task import Chat, Task
 
+ENVIRONMENT = "environment"
+"""The label of an environment's own rewards."""
 _MAX_SCORE = 1e30
 """Beyond this, an advantage would overflow float32."""
 
@@ -28,6 +31,15 @@ class Replies:
     texts: list[str]
     ids: list[list[int]]
     stopped: list[bool]
+    dialogues: list[Chat] | None = None
+    """Of episodes. The text is then the last reply, and the ids those of all replies."""
+
+    def whole(self, place: int) -> str:
+        """For people: a completion, or an episode with each observation on a line of its own."""
+        messages = (
+            self.dialogues[place] if self.dialogues else [{"role": "assistant", "content": self.texts[place]}]
+        )
+        return "\n".join("→ " * (each["role"] != "assistant") + each["content"] for each in messages)
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,18 @@ class Scores:
     """What the functions gave to `log_metric`."""
     extras: dict[str, list[Any]] = field(default_factory=dict)
     """What they gave to `log_extra`."""
+    spoilt: set[int] = field(default_factory=set)
+    """The completions that have no reward because a score was invalid, rather than for want of one."""
+
+    def with_environment(self, episodes: Sequence[Episode]) -> Self:
+        """Each episode's own score is added to what the functions gave."""
+        own = [None if each.failure else each.score for each in episodes]
+        rewards = [
+            None if score is None or place in self.spoilt else score + (reward or 0.0)
+            for place, (score, reward) in enumerate(zip(own, self.rewards, strict=True))
+        ]
+        failures = [*dict.fromkeys(each.failure for each in episodes if each.failure), *self.failures]
+        return replace(self, rewards=rewards, parts={ENVIRONMENT: own, **self.parts}, failures=failures)
 
 
 class Scorer:
@@ -57,6 +81,7 @@ class Scorer:
 
     def __init__(self, settings: Sequence[RewardSettings], bench: Workbench) -> None:
         self._rewards = [find_reward(each, bench) for each in settings]
+        self._settings = settings
         self._trials = Trials(self._rewards)
         self._lock = threading.Lock()
         self.labels = _labels([each.use for each in settings])
@@ -65,10 +90,11 @@ class Scorer:
             Fingerprint(name=Path(each.use).name, digest=each.digest) for each in self._rewards
         )
 
-    def check(self, tasks: Iterable[Task]) -> None:
-        """Raise if a function needs something that the tasks lack. It walks them once, and keeps none."""
+    def check(self, tasks: Iterable[Task], source: str = LONE) -> None:
+        """Raise if a function needs something that a source's tasks lack. It walks them once."""
         checks, missing, seen = [], {}, {}
-        for reward, loaded in zip(self._rewards, self._trials.loaded, strict=True):
+        for which in self._of(source):
+            reward, loaded = self._rewards[which], self._trials.loaded[which]
             if check_row := lacks_ground_truth if loaded.is_verl else reward.check_row:
                 checks.append((reward.use, check_row))
             missing |= dict.fromkeys(loaded.needs, reward.use)
@@ -84,6 +110,10 @@ class Scorer:
                 break
         for name, use in missing.items():
             remedy = " Name the column that holds it with tasks.answer." if name == "answer" else ""
+            if source != LONE:
+                remedy += (
+                    f' If it is not for the source "{source}", list those that it is for as its `sources`.'
+                )
             raise NodeError(
                 f'{use} needs "{name}", which is neither a column of the tasks nor one of its options. '
                 f"A reward can ask for: {_listed([*GIVEN, *seen])}.{remedy}"
@@ -100,12 +130,18 @@ class Scorer:
                 each.stopped,
                 stage.step,
                 stage.steps,
+                each.dialogues,
             )
             for each in groups
         ]
+        outcomes: list[dict[int, Outcome]] = [{} for _ in groups]
         with self._lock:
-            outcomes = [self._trials.run(which, calls) for which in range(len(self._rewards))]
-        return [self._combine(each) for each in zip(*outcomes, strict=True)]
+            for which, reward in enumerate(self._settings):
+                places = [place for place, each in enumerate(groups) if reward.scores(each.task.source)]
+                found = self._trials.run(which, [calls[place] for place in places])
+                for place, outcome in zip(places, found, strict=True):
+                    outcomes[place][which] = outcome
+        return [self._combine(each, len(call.texts)) for each, call in zip(outcomes, calls, strict=True)]
 
     def close(self) -> None:
         """End its processes. They start again if it is used again; a `score` in another thread raises."""
@@ -114,11 +150,14 @@ class Scorer:
             self._trials.close()
             self._trials.is_interrupted = False
 
-    def _combine(self, outcomes: Sequence[Outcome]) -> Scores:
+    def _of(self, source: str) -> list[int]:
+        return [which for which, each in enumerate(self._settings) if each.scores(source)]
+
+    def _combine(self, outcomes: Mapping[int, Outcome], count: int) -> Scores:
         """For each completion, the weighted sum over the functions that did not skip it."""
         scores = Scores([])
-        for reward, label, outcome in zip(self._rewards, self.labels, outcomes, strict=True):
-            values = outcome.values
+        for which, outcome in outcomes.items():
+            reward, label, values = self._rewards[which], self.labels[which], outcome.values
             invalid = [value for value in values if value is not None and not abs(value) < _MAX_SCORE]
             if outcome.failure or invalid:
                 scores.failures.append(outcome.failure or f"{reward.use} returned {invalid[0]}")
@@ -129,17 +168,16 @@ class Scorer:
                 scores.metrics.setdefault(name, []).extend(numbers)
             for name, items in outcome.extras.items():
                 scores.extras[f"{label}/{name}" if name in scores.extras else name] = items
-        for values in zip(*(each.values for each in outcomes), strict=True):
-            given = [
-                (each.weight, value)
-                for each, value in zip(self._rewards, values, strict=True)
-                if value is not None
-            ]
+        for place in range(count):
+            values = ((self._rewards[which].weight, each.values[place]) for which, each in outcomes.items())
+            given = [(weight, value) for weight, value in values if value is not None]
             total = sum(weight * value for weight, value in given)
             is_valid = bool(given) and all(abs(value) < _MAX_SCORE for _, value in given)
             if is_valid and not abs(total) < _MAX_SCORE:
                 scores.failures.append(f"the rewards' weighted sum is {total:g}")
             scores.rewards.append(total if is_valid and abs(total) < _MAX_SCORE else None)
+            if given and scores.rewards[-1] is None:
+                scores.spoilt.add(place)
         return scores
 
 
@@ -148,7 +186,7 @@ def _labels(uses: Sequence[str]) -> tuple[str, ...]:
     for use in uses:
         name = use.rpartition(":")[2][:40]
         numbered = (name if count == 1 else f"{name}_{count}" for count in itertools.count(1))
-        labels.append(next(each for each in numbered if each not in labels))
+        labels.append(next(each for each in numbered if each not in (ENVIRONMENT, *labels)))
     return tuple(labels)
 
 

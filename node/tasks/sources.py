@@ -1,11 +1,14 @@
 """From [tasks] in a run file to a source of tasks."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..errors import NodeError
 from ..run.code import Workbench
-from ..run.settings import Settings
+from ..run.settings import Settings, SourceSettings
 from ..run.text import locate
 from . import arithmetic
 from .endless import Endless, Maker, reserve_from
@@ -13,45 +16,64 @@ from .formats.files import read_file
 from .formats.hub import read_hub
 from .formats.objects import read_generator, read_given
 from .gym import Gym
-from .reserve import Reserve
+from .mix import Mix
+from .reserve import Quota, Reserve
+from .seeded import Seeded, takes_a_seed
 from .spool import Spool
 from .table import Table
 from .task import Source
 from .wording import Wording
 
 
-def open_source(settings: Settings, bench: Workbench) -> Source:
-    """Reads and checks every row."""
-    tasks, seed, count = settings.tasks, settings.training.seed, settings.eval.tasks
-    wording, options = Wording(tasks), dict(tasks.options)
-    own_options = options.pop("held_out", {})
-    if not isinstance(own_options, dict) or (own_options and not tasks.held_out):
+def open_source(settings: Settings, bench: Workbench) -> Mix:
+    """Reads and checks every row. A prompt that any source holds out is in the stream of none."""
+    parts, seed = settings.tasks.parts, settings.training.seed
+    quotas = Quota.of(settings.eval.tasks).split(len(parts))
+    opened = {
+        name: _read(part, quota, bench) for (name, part), quota in zip(parts.items(), quotas, strict=True)
+    }
+    barred = np.concatenate([reserve.ranks for _, reserve in opened.values()])
+
+    def source(part: SourceSettings, training: Spool | Maker, reserve: Reserve) -> Source:
+        if isinstance(training, Spool):
+            return Table(training, replace(reserve, ranks=barred), seed)
+        return Endless(training, Wording(part), replace(reserve, ranks=barred), seed, part.difficulty)
+
+    return Mix({name: source(parts[name], *each) for name, each in opened.items()})
+
+
+def _read(part: SourceSettings, quota: Quota, bench: Workbench) -> tuple[Spool | Maker, Reserve]:
+    wording, options = Wording(part), part.source_options
+    own_options = part.options.get("held_out", {})
+    if not isinstance(own_options, dict) or (own_options and not part.held_out):
         raise NodeError(
             "tasks.options.held_out is for a table of the options of the source in tasks.held_out."
         )
-    training = _open(tasks.source, options, wording, bench, "source")
-    if tasks.held_out:
-        shared = {
-            key: each for key, each in options.items() if key != "split" and tasks.held_out == tasks.source
-        }
-        apart = _open(tasks.held_out, shared | own_options, wording, bench, "held_out")
-        if isinstance(apart, Spool):
-            reserve = Reserve.whole(apart, count)
-        else:
-            reserve = reserve_from(apart, wording, count, is_apart=True)
-    elif isinstance(training, Spool):
-        reserve = Reserve.within(training, count)
-    else:
-        reserve = reserve_from(training, wording, count, is_apart=False)
-    if isinstance(training, Spool):
-        return Table(training, reserve, seed)
-    return Endless(training, wording, reserve, seed)
+    training = _open(part.source, options, wording, bench, "source")
+    if isinstance(training, Spool) and part.difficulty:
+        raise NodeError(
+            f"{training.name} is a fixed list of tasks, and difficulty is for a source that makes them: "
+            f'"gym:NAME", "{arithmetic.NAME}", or code that takes a seed and a difficulty.'
+        )
+    if not part.held_out:
+        if isinstance(training, Spool):
+            return training, Reserve.within(training, quota)
+        return training, reserve_from(training, wording, quota, part.difficulty, is_apart=False)
+    is_same = part.held_out == part.source
+    shared = {key: each for key, each in options.items() if key != "split" and is_same}
+    apart = _open(part.held_out, shared | own_options, wording, bench, "held_out")
+    if isinstance(apart, Spool):
+        return training, Reserve.whole(apart, quota)
+    return training, reserve_from(apart, wording, quota, part.difficulty if is_same else None, is_apart=True)
 
 
 def _open(
     name: str, options: dict[str, Any], wording: Wording, bench: Workbench, setting: str
 ) -> Spool | Maker:
     splits = ("train",) if setting == "source" else ("test", "validation")
+    is_code = callable(bench.given[name]) if name in bench.given else name.rpartition(":")[0].endswith(".py")
+    if is_code and takes_a_seed(code := bench.code(name), options):
+        return Seeded(Path(name).name, code, options)
     if name in bench.given:
         return Spool(name, read_given(name, bench, options, splits), wording)
     if name.startswith("hf:"):
@@ -62,7 +84,7 @@ def _open(
         if options:
             raise NodeError(f"{name} has no options. Remove tasks.options.")
         return arithmetic.Arithmetic()
-    if name.rpartition(":")[0].endswith(".py"):
+    if is_code:
         return Spool(Path(name).name, read_generator(bench.code(name), options, splits), wording)
     path = locate(name, bench.folder)
     if (":" in name and not path.exists()) or path.suffix == ".py":

@@ -26,7 +26,7 @@ class Table(Source):
         self.digest = derive(spool.digest, reserve.digest)
         self.size = len(self._training)
 
-    def at(self, place: int) -> Task:
+    def at(self, place: int, difficulty: int | None = None) -> Task:
         lap, index = divmod(place, count := len(self._training))
         row = self._training[_shuffled(count, self._seed, lap)[index]]
         return self._listing.fill(self._spool[int(row)])

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..recipe import LONE
+
 Chat = list[dict[str, Any]]
 
 Rows = Iterable[tuple[int, Any]]
@@ -26,6 +28,7 @@ class Task:
     prompt: str | Chat
     columns: Mapping[str, Any]
     """Its row, for the rewards, with `answer` where one was found. All of a source's have the same keys."""
+    source: str = LONE
 
 
 class Source(Protocol):
@@ -38,8 +41,8 @@ class Source(Protocol):
     size: int | None
     """How many tasks there are to train on; None if they are endless."""
 
-    def at(self, place: int) -> Task:
-        """The task at this place in an endless stream that depends on the seed alone."""
+    def at(self, place: int, difficulty: int | None = None) -> Task:
+        """The task at this place in an endless stream that depends on the seed and the level alone."""
         ...
 
 

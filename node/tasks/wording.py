@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeGuard
 
-from ..run.settings import TaskSettings
+from ..run.settings import Handling
 from .columns import MISSING, BadRow, Formula, fold, found_in, is_among, look_up
 from .task import Chat
 
@@ -36,7 +36,7 @@ class _Layout:
 
 
 class Wording:
-    def __init__(self, settings: TaskSettings) -> None:
+    def __init__(self, settings: Handling) -> None:
         self._prompt = Formula(settings.prompt, "tasks.prompt") if settings.prompt else None
         self._answer = Formula(settings.answer, "tasks.answer") if settings.answer else None
         self._layout = lru_cache(maxsize=256)(self._lay_out)

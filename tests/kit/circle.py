@@ -78,7 +78,7 @@ class Pupil:
         return next((each.rejected for each in self.run.ledger.credit() if each.peer == sender.id), {})
 
     def close(self):
-        self.course.scorer.close()
+        self.course.close()
         self.run.ledger.close()
 
     def _commit(self, certificate):

@@ -7,13 +7,14 @@ from rollswarm.node.learn.update import Updater
 from rollswarm.node.policy.engine import TransformersEngine
 from rollswarm.node.policy.packing import Packer
 from rollswarm.node.policy.versions import Versions
-from rollswarm.node.records import Answer, Batch, Exhibit, Lease, OrderKind, SourceState
+from rollswarm.node.records import Answer, Batch, Exhibit, Lease, OrderKind, going_on
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.report.metrics import measure
 from rollswarm.node.roles import owner
 from rollswarm.node.roles.founding import Subject, import_subject
 from rollswarm.node.rollouts.checking import check, tolerance_of
-from rollswarm.node.rollouts.plan import job_for, plan, refill, tasks_per_step
+from rollswarm.node.rollouts.curriculum import normalised, source_state_after
+from rollswarm.node.rollouts.plan import job_for, plan, refill
 from rollswarm.node.rollouts.tally import Tally
 from rollswarm.node.run.chain import Certificate
 from rollswarm.node.run.folder import Folder
@@ -57,16 +58,22 @@ class Machine:
         return tolerance_of(self.run.state.recipe.verification)
 
     def job(self, slot):
-        prompt = self.subject.prompts.encode(self.subject.course.source.at(slot.task))
+        prompt = self.subject.prompts.encode(self.subject.course.source.for_slot(slot))
         return job_for(slot, prompt, self.run.state.recipe.sampling, self.run.manifest.model.stop_ids)
 
     def group(self, slot):
-        course, job = self.subject.course, self.job(slot)
-        [completions] = TransformersEngine(self.versions.reach(slot.version)).generate([job])
-        lease = Lease(run=self.run.id, worker=WORKER.id, serial=0, slot=slot, job=job)
-        group = check(self.packer, job, completions, self.tolerance).group(lease, exhibit(lease, completions))
-        work = [(course.source.at(slot.task), group.rollouts)]
-        return course.mark(work, self.subject.prompts, slot.step - 1)[0].applied_to(group)
+        course, prompts, job = self.subject.course, self.subject.prompts, self.job(slot)
+        task, turns, rollouts = course.source.for_slot(slot), (), ()
+        while job:
+            [completions] = TransformersEngine(self.versions.reach(slot.version)).generate([job])
+            lease = Lease(run=self.run.id, worker=WORKER.id, serial=0, slot=slot, turn=len(turns), job=job)
+            group = check(self.packer, job, completions, self.tolerance).group(
+                lease, exhibit(lease, completions)
+            )
+            rollouts = course.director.answer(task, rollouts, group.rollouts, prompts).result()
+            turns, job = turns + group.turns, job.next_turn(going_on(rollouts))
+        [marked] = course.mark([(task, rollouts)], prompts, slot.step - 1)
+        return normalised(self.run.state, marked.applied_to(group.model_copy(update={"turns": turns})))
 
     def groups(self, step):
         slots, groups = plan(self.run.state, step), []
@@ -104,7 +111,7 @@ class Machine:
                 "policy_hash": update.policy_hash,
                 "patch": update.patch,
                 "batch": update.batch,
-                "source": SourceState(drawn=self.run.state.source.drawn + tasks_per_step(self.run.state)),
+                "source": source_state_after(self.run.state, groups),
                 "contributions": Tally().settle(groups),
                 "metrics": measure(groups, gradient_norm=update.gradient_norm),
             }

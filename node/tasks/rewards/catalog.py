@@ -5,11 +5,8 @@ import importlib.util
 import json
 import math
 import re
-import sys
-import sysconfig
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -20,8 +17,9 @@ from ...run.code import Workbench, outline
 from ...run.reference import Reference
 from ...run.settings import RewardSettings
 from ..number import has_number
+from ..wanted import Wanted, pickled
 from .function import unknown_option
-from .messages import Wanted, ground_truth
+from .messages import ground_truth
 from .plain import validator
 
 RowCheck = Callable[[Mapping[str, Any]], str]
@@ -177,11 +175,11 @@ def find_reward(settings: RewardSettings, bench: Workbench) -> Reward:
 
     def reward(wanted: Wanted, name: str, text: str, **more: Any) -> Reward:
         chosen = [outline(sorted(options.items()))] if options else []
-        digest = derive(name, text, repr(settings.weight), *chosen)
+        digest = derive(name, text, repr(settings.weight), *chosen, *sorted(settings.sources))
         return Reward(wanted, settings.weight, settings.timeout, digest, **more)
 
     if use in bench.given:
-        return reward(Wanted(use, _pickle(use, bench.given[use]), options), use, outline(bench.given[use]))
+        return reward(Wanted(use, pickled(use, bench.given[use]), options), use, outline(bench.given[use]))
     if ":" in use and not use.startswith("builtin:"):
         found = bench.find(use)
         return reward(Wanted(use, found, options), found.name if found.file else use, found.text)
@@ -221,30 +219,3 @@ def _validate(use: str, model: type[_Options], options: dict[str, Any]) -> dict[
         if problem["type"] == "missing":
             raise NodeError(f'{use} needs the option "{name}": options = {{ {name} = ... }}.') from None
         raise NodeError(f'{use}, option "{name}": {cause[0].lower()}{cause[1:]}.') from None
-
-
-def _pickle(use: str, function: Any) -> bytes:
-    """By value if it is the user's own, since their module may be edited, or have no name to import."""
-    import cloudpickle
-
-    if not callable(function):
-        raise NodeError(f"rewards: {use} is {type(function).__name__}, not a function.")
-    inner = function.func if isinstance(function, partial) else function
-    module = sys.modules.get(getattr(inner, "__module__", None) or "")
-    libraries = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
-    is_own = module and not (getattr(module, "__file__", None) or libraries[0]).startswith(libraries)
-    if module and is_own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            return cloudpickle.dumps(function)
-        except Exception:  # It uses a client or a lock of its module, which an import can make anew.
-            pass
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
-    try:
-        return cloudpickle.dumps(function)
-    except Exception as error:
-        raise NodeError(
-            f"{use} cannot be sent to the rewards' process ({describe(error)}). "
-            'Make what it uses inside it, or put it in a file and name it as "FILE.py:NAME".'
-        ) from None

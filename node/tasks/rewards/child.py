@@ -1,12 +1,11 @@
 """The rewards' process: it loads the functions, then answers calls until its trainer hangs up."""
 
-import os
 import pickle
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from ...errors import NodeError, describe
+from ..process import open_line
 from .function import Function, event_loop
 from .messages import Call, Outcome, failed
 
@@ -15,16 +14,7 @@ _AT_ONCE = 64
 
 
 def serve(reader: int, writer: int) -> None:
-    for each in (reader, writer):
-        os.set_inheritable(each, False)
-    requests, answers = os.fdopen(reader, "rb"), os.fdopen(writer, "wb")
-    del sys.argv[1:]
-
-    def send(message: Any) -> None:
-        data = pickle.dumps(message)
-        answers.write(len(data).to_bytes(8) + data)
-        answers.flush()
-
+    requests, send = open_line(reader, writer)
     try:
         functions = [Function(wanted) for wanted in pickle.load(requests)]
     except NodeError as error:

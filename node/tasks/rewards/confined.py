@@ -4,9 +4,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from ...errors import NodeError
 from ..number import after_marker
-from ..sandbox.outside import Sandbox
+from ..sandbox.outside import Sandbox, open_sandbox
 from .plain import text_of
 
 _FENCE = re.compile(r"^[ \t]*```.*\n?|```\w*[ \t\r]*$\n?", re.MULTILINE)
@@ -15,19 +14,9 @@ _DEFINED = re.compile(r"^ ?(?:async def|def|class) +(\w+)", re.MULTILINE)
 _SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][-+]\d{2,3}")
 
 
-def _open(grader: str, seconds: int, memory: int) -> Sandbox:
-    try:
-        return Sandbox(grader, seconds, memory)
-    except (NodeError, OSError) as error:
-        raise NodeError(
-            f"runs strangers' text as code, which it does only under bubblewrap, and {error}. "
-            "It needs Linux, the package bubblewrap, and leave to make user namespaces."
-        ) from None
-
-
 class UnitTests:
     def __init__(self, seconds: int, memory: int) -> None:
-        self._sandbox = _open("unit_tests", seconds, memory)
+        self._sandbox = open_sandbox("unit_tests", seconds, memory)
 
     def __call__(
         self, prompts: list[Any], completions: list[Any], prompt: list[Any] | None = None, **columns: Any
@@ -51,7 +40,7 @@ class UnitTests:
 
 class Math:
     def __init__(self, seconds: int, memory: int) -> None:
-        self._sandbox = _open("maths", seconds, memory)
+        self._sandbox = open_sandbox("maths", seconds, memory)
 
     def __call__(
         self, completions: list[Any], answer: list[Any], completion_stopped: list[bool]
@@ -61,7 +50,7 @@ class Math:
 
 class Gym:
     def __init__(self, seconds: int, memory: int) -> None:
-        self._sandbox = _open("gym", seconds, memory)
+        self._sandbox = open_sandbox("gym", seconds, memory)
 
     def __call__(
         self, completions: list[Any], completion_stopped: list[bool], gym: list[Any], **columns: Any

@@ -5,7 +5,6 @@ import difflib
 import functools
 import inspect
 import math
-import pickle
 import re
 import traceback
 from collections.abc import Callable, Collection, Mapping
@@ -14,7 +13,8 @@ from typing import Any
 
 from ...errors import NodeError, describe
 from ...run.reference import line_of
-from .messages import GIVEN, SERVICES, Call, Loaded, Outcome, Wanted, failed, ground_truth
+from ..wanted import Wanted
+from .messages import GIVEN, SERVICES, Call, Loaded, Outcome, failed, ground_truth
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -22,7 +22,7 @@ _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 class Function:
     def __init__(self, wanted: Wanted) -> None:
         self.use, self._options = wanted.use, wanted.options
-        self._function = _load(wanted)
+        self._function = wanted.load()
         if inspect.isclass(self._function) or not _is_reward(self._function):
             self._function, self._options = _build(self.use, self._function, self._options), {}
         self._named, self._required, self._takes_all = _parameters(self._function)
@@ -74,6 +74,9 @@ class Function:
             "log_metric": notes.log_metric,
             "log_extra": notes.log_extra,
         }
+        if "dialogues" in self._named:
+            alone = [[{"role": "assistant", "content": text}] for text in call.texts]
+            arguments["dialogues"] = copy.deepcopy(call.dialogues or alone)
         return await self._call(arguments)
 
     async def _as_verl(self, call: Call, notes: "_Notes") -> list[Any]:
@@ -165,18 +168,6 @@ def _trainer_state(call: Call) -> SimpleNamespace:
         **dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint", "train_batch_size")),
         **dict.fromkeys(("trial_name", "trial_params")),
     )
-
-
-def _load(wanted: Wanted) -> Callable[..., Any]:
-    if not isinstance(wanted.code, bytes):
-        return wanted.code.load()
-    try:
-        return pickle.loads(wanted.code)
-    except Exception as error:
-        raise NodeError(
-            f"{wanted.use} cannot be rebuilt in the rewards' process ({describe(error)}). "
-            'Put it in a file, and name it as "FILE.py:NAME".'
-        ) from None
 
 
 def _parameters(function: Any) -> tuple[dict[str, inspect.Parameter], list[str], bool]:

@@ -3,22 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...run.reference import Reference
-
-GIVEN = ("prompts", "completions", "completion_ids", "completion_stopped")
+GIVEN = ("prompts", "completions", "completion_ids", "completion_stopped", "dialogues")
 """What every function may ask for, an item for each completion, besides the columns of the data."""
 
 SERVICES = ("trainer_state", "log_metric", "log_extra")
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """A function to load."""
-
-    use: str
-    code: Reference | bytes
-    """Where it is, or its pickle."""
-    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -40,6 +28,8 @@ class Call:
     stopped: list[bool]
     step: int
     steps: int
+    dialogues: list[list[dict[str, str]]] | None = None
+    """Of episodes: each one's messages after the prompt. The text is then its last reply."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +42,12 @@ class Outcome:
 
 
 def failed(call: Call, failure: str) -> Outcome:
+    return Outcome([float("nan")] * len(call.texts), escaped(failure))
+
+
+def escaped(failure: str) -> str:
     """The words may quote a stranger's completion, and are bound for a terminal."""
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in failure)
-    return Outcome([float("nan")] * len(call.texts), shown)
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in failure)
 
 
 def ground_truth(columns: Any) -> Any:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...errors import NodeError, Transient, describe
+from ..process import Lost, Process
 from .catalog import Reward
 from .messages import Call, Loaded, Outcome, failed
-from .process import Lost, Process
 
 _LOADING = 600.0
 """Seconds to load the functions, which may fetch a model."""
@@ -30,7 +30,7 @@ class Trials:
         self._process: Process | None = None
         self._stalls = 0
         self.is_interrupted = False
-        self.loaded = self._start()
+        self.loaded = self._start() if rewards else []
 
     def run(self, which: int, calls: Sequence[Call]) -> list[Outcome]:
         try:
@@ -120,7 +120,7 @@ class Trials:
     def _start(self) -> list[Loaded]:
         self.close()
         try:
-            self._process = Process()
+            self._process = Process(f"{__package__}.child", "A reward")
             self._process.send([reward.wanted for reward in self._rewards])
             if isinstance(answer := self._process.receive(_LOADING), str):
                 raise NodeError(answer)
@@ -138,7 +138,8 @@ class Trials:
 
 
 def _part(call: Call, places: list[int]) -> Call:
-    lists = {name: [getattr(call, name)[each] for each in places] for name in ("texts", "ids", "stopped")}
+    names = ("texts", "ids", "stopped", *(["dialogues"] if call.dialogues else []))
+    lists = {name: [getattr(call, name)[each] for each in places] for name in names}
     return dataclasses.replace(call, **lists)
 
 

@@ -4,7 +4,7 @@ It never reads a completion or a test, so a fork inherits nothing of the turns b
 make no system call that would reach this process or outlast its turn.
 
 A grader is a module with `prepare(*setup)`, which returns a function from a `Turn` to a score in [0, 1],
-or to a sentence if the task is at fault.
+or to a sentence if the task is at fault. The Python tool gives a list instead: its output, and if it failed.
 """
 
 import contextlib
@@ -28,8 +28,13 @@ from .syscalls import restrict
 PATIENCE = 3
 """How many times its CPU seconds a turn may last by the clock, on a busy machine or asleep."""
 
+MAX_OUTPUT = 16_000
+"""Characters."""
+
+Answer = float | str | list[Any]
+
 _BEGUN = b">"
-_MAX_ANSWER = 4096
+_MAX_ANSWER = 16 * MAX_OUTPUT
 _MAX_FILE = 16 << 20
 _MAX_OPEN = 64
 
@@ -66,7 +71,7 @@ class Turn:
             os.closerange(other, other + 1)
         random.seed(0)
 
-    def end(self, answer: float | str) -> NoReturn:
+    def end(self, answer: Answer) -> NoReturn:
         os.write(self._result, json.dumps(answer[:300] if isinstance(answer, str) else answer).encode())
         os._exit(0)
 
@@ -89,7 +94,7 @@ def _try_confinement(turn: Turn) -> float:
     return 1.0
 
 
-def _take_turn(grade: Callable[[Turn], float | str], seconds: int, memory: int) -> bytes:
+def _take_turn(grade: Callable[[Turn], Answer], seconds: int, memory: int) -> bytes:
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -121,11 +126,13 @@ def _take_turn(grade: Callable[[Turn], float | str], seconds: int, memory: int) 
     return output
 
 
-def _answer_in(output: bytes) -> float | str:
+def _answer_in(output: bytes) -> Answer:
     try:
         answer = json.loads(output)
     except (ValueError, RecursionError):
         return 0.0
+    if isinstance(answer, list) and list(map(type, answer)) == [str, bool]:
+        return answer
     if isinstance(answer, str):
         return "".join(filter(str.isprintable, answer[:300]))
     return float(answer) if isinstance(answer, int | float) and 0 <= answer <= 1 else 0.0

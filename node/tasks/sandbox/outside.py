@@ -33,18 +33,24 @@ class Sandbox:
 
     def grade(self, request: Any, setup: tuple[Any, ...] = ()) -> float:
         """The completion's score, 0 if it crashed or overran. Raises if the fault is not its own."""
-        if self._process is None or self._process.poll() is not None:
-            self._start()
-        answer = self._ask(setup, request)
-        if isinstance(answer, str):
+        if isinstance(answer := self._take_turn(setup, request), str):
             raise NodeError(answer)
-        return answer
+        return 0.0 if isinstance(answer, list) else answer
+
+    def run(self, code: str) -> tuple[str, bool] | None:
+        """The Python tool's output, and whether it failed. None if it crashed or overran."""
+        return (answer[0], answer[1]) if isinstance(answer := self._take_turn((), code), list) else None
 
     def close(self) -> None:
         if (process := self._process) is not None:
             self._process = None
             with contextlib.suppress(BrokenPipeError), process, self._errors:
                 process.kill()
+
+    def _take_turn(self, setup: tuple[Any, ...], request: Any) -> float | str | list[Any]:
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        return self._ask(setup, request)
 
     def _start(self) -> None:
         self.close()
@@ -55,7 +61,7 @@ class Sandbox:
         )
         self._ask(None, None)
 
-    def _ask(self, *messages: Any) -> float | str:
+    def _ask(self, *messages: Any) -> float | str | list[Any]:
         process = self._process
         assert process and process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -69,6 +75,17 @@ class Sandbox:
         said = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
         self.close()
         raise NodeError(f"the sandbox failed ({said[:300] or f'status {status}'})")
+
+
+def open_sandbox(grader: str, seconds: int, memory: int) -> Sandbox:
+    """Its error goes on from the name of a reward or a tool."""
+    try:
+        return Sandbox(grader, seconds, memory)
+    except (NodeError, OSError) as error:
+        raise NodeError(
+            f"runs strangers' text as code, which it does only under bubblewrap, and {error}. "
+            "It needs Linux, the package bubblewrap, and leave to make user namespaces."
+        ) from None
 
 
 def _command(grader: str, seconds: int, memory: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""The trainer's handle on the rewards' process."""
+"""A child process for the owner's code, which may hang or crash: both ends of its pipes."""
 
 import contextlib
 import logging
@@ -10,14 +10,13 @@ import subprocess
 import sys
 import time
 import weakref
+from collections.abc import Callable
+from io import BufferedReader
 from typing import Any
 
 log = logging.getLogger(__name__)
 
-_START = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    f"from {__package__}.child import serve; serve(*map(int, sys.argv[1:3]))"
-)
+_START = "import sys; sys.path[:] = sys.argv[3:]; from {} import serve; serve(*map(int, sys.argv[1:3]))"
 _GUARD = 'read _; kill -s KILL -- "-$0"'
 """Ends the child's process group once our end of a pipe is closed, however we died. A thread of the child
 could not, since a stuck function may hold the interpreter's lock."""
@@ -35,7 +34,9 @@ class Lost(Exception):
 class Process:
     """Ended by `end`, by being collected, and with us. It has a session of its own, so it gets no Ctrl-C."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str, speaker: str) -> None:
+        """The child runs the module's `serve(reader, writer)`. What it prints is logged as `speaker`'s."""
+        self._speaker = speaker
         (their_reader, writer), (reader, their_writer) = os.pipe(), os.pipe()
         self._requests, self._answers = os.fdopen(writer, "wb", 0), os.fdopen(reader, "rb", 0)
         try:
@@ -44,7 +45,7 @@ class Process:
                     sys.executable,
                     "-u",
                     "-c",
-                    _START,
+                    _START.format(module),
                     str(their_reader),
                     str(their_writer),
                     *map(str, sys.path),
@@ -90,7 +91,7 @@ class Process:
         finally:
             self._read_output()
             for line in self._printed.decode(errors="replace").splitlines():
-                log.info("A reward printed: %s", "".join(filter(str.isprintable, line)))
+                log.info("%s printed: %s", self._speaker, "".join(filter(str.isprintable, line)))
             self._printed.clear()
 
     def interrupt(self) -> None:
@@ -145,6 +146,21 @@ class Process:
             self._printed += more[: self._room] + (b"\n(and more)" if len(more) >= self._room else b"")
         self._room -= len(more)
         return bool(more)
+
+
+def open_line(reader: int, writer: int) -> tuple[BufferedReader, Callable[[Any], None]]:
+    """In the child: the stream of pickled requests, and what sends an answer."""
+    for each in (reader, writer):
+        os.set_inheritable(each, False)
+    requests, answers = os.fdopen(reader, "rb"), os.fdopen(writer, "wb")
+    del sys.argv[1:]
+
+    def send(message: Any) -> None:
+        data = pickle.dumps(message)
+        answers.write(len(data).to_bytes(8) + data)
+        answers.flush()
+
+    return requests, send
 
 
 def _end(child: subprocess.Popen[bytes], guard: subprocess.Popen[bytes], files: tuple[Any, ...]) -> None:

@@ -1,0 +1,1 @@
+"""Tasks of several turns: environments and tools, which run on trainers, in child processes."""

@@ -1,0 +1,65 @@
+"""From a source's settings to the tools and the environment that they name."""
+
+import inspect
+from typing import Any
+
+from ....swarm.wire import derive
+from ...errors import NodeError
+from ...recipe import Episodes
+from ...run.code import Workbench, outline
+from ...run.reference import Reference
+from ...run.settings import SourceSettings
+from ..wanted import Wanted, pickled
+from .environment import is_environment
+from .messages import Cast
+
+_BUILTINS = {
+    "builtin:calculator": ("calculator", "calculator"),
+    "builtin:python": ("interpreter", "open_python"),
+}
+
+
+def cast_of(part: SourceSettings, limits: Episodes, bench: Workbench) -> tuple[Cast, bytes] | None:
+    """With a digest of their code. None if the source's tasks have one turn."""
+    found = [_tool(use, limits, bench) for use in part.tools]
+    tools, makes_tasks = tuple(wanted for wanted, _ in found), _is_environment(part.source, bench)
+    if makes_tasks and (part.environment or part.held_out not in (None, part.source)):
+        raise NodeError(
+            f"{part.source} is an environment with tasks of its own. Remove environment and held_out."
+        )
+    if makes_tasks:
+        found.append(_find(part.source, part.source_options, bench))
+    elif part.environment:
+        if not isinstance(options := part.options.get("environment", {}), dict):
+            raise NodeError("tasks.options.environment is for a table of the options of tasks.environment.")
+        found.append(_find(part.environment, options, bench))
+    environment = found[-1][0] if found[len(tools) :] else None
+    return (Cast(tools, environment, makes_tasks), derive(*(each for _, each in found))) if found else None
+
+
+def _is_environment(source: str, bench: Workbench) -> bool:
+    is_code = source.rpartition(":")[0].endswith(".py") or inspect.isclass(bench.given.get(source))
+    return is_code and is_environment(bench.code(source).value)
+
+
+def _tool(use: str, limits: Episodes, bench: Workbench) -> tuple[Wanted, bytes]:
+    if use in _BUILTINS:
+        module, name = _BUILTINS[use]
+        # The sandbox allows three times its CPU seconds by the clock, and must answer before we give up.
+        options = {"seconds": max(int(limits.timeout / 4), 1)} if use == "builtin:python" else {}
+        return Wanted(
+            use, Reference(f"{__package__}.{module}", name, bench.folder.absolute()), options
+        ), derive(use)
+    if use not in bench.given and (use.startswith("builtin:") or ":" not in use):
+        raise NodeError(
+            f'tasks.tools: "{use}" is neither a function, as "tools.py:search", nor one of: '
+            f"{', '.join(_BUILTINS)}."
+        )
+    return _find(use, {}, bench)
+
+
+def _find(use: str, options: dict[str, Any], bench: Workbench) -> tuple[Wanted, bytes]:
+    if use in bench.given:
+        return Wanted(use, pickled(use, bench.given[use]), options), derive(outline(bench.given[use]))
+    found = bench.find(use)
+    return Wanted(use, found, options), derive(found.name if found.file else use, found.text)

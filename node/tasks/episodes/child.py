@@ -1,0 +1,131 @@
+"""A process that runs tools and environments, one request at a time, until its trainer hangs up."""
+
+import inspect
+import numbers
+import pickle
+import random
+import traceback
+from typing import Any
+
+from ...errors import NodeError, describe
+from ...run.reference import line_of
+from ..process import open_line
+from ..rewards.function import event_loop
+from ..wanted import Wanted
+from .environment import call_by_name, close, is_environment
+from .messages import Cast, Close, Reset, Result, Step, ToolError, Use
+from .tools import Tool, as_text
+
+_MAX_REWARD = 1e27
+"""So that an episode's sum stays a valid score."""
+
+
+def serve(reader: int, writer: int) -> None:
+    requests, send = open_line(reader, writer)
+    try:
+        stage = _Stage(*pickle.load(requests))
+    except NodeError as error:
+        return send(str(error))
+    send({source: [tool.schema for tool in tools.values()] for source, tools in stage.tools.items()})
+    while requests.peek(1):
+        request = pickle.load(requests)
+        send(stage.use(request) if isinstance(request, Use) else stage.play(request))
+    return None
+
+
+class _Stage:
+    def __init__(self, casts: dict[str, Cast], max_observation: int) -> None:
+        self.tools = {source: _tools(cast.tools) for source, cast in casts.items()}
+        self._casts, self._most = casts, max_observation
+        self._classes = {
+            source: _class(cast.environment) for source, cast in casts.items() if cast.environment
+        }
+        self._episodes: dict[int, tuple[str, Any]] = {}
+
+    def use(self, request: Use) -> Result:
+        tools = self.tools[request.source]
+        try:
+            if request.tool not in tools:
+                raise ToolError(f"there is no such tool. There are: {', '.join(tools)}")
+            random.seed(request.dice)
+            return Result(self._cut(as_text(_awaited(tools[request.tool](request.arguments)))))
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            if not isinstance(error, ToolError | TimeoutError):
+                traceback.print_exc()
+            text = str(error) if isinstance(error, ToolError) else describe(error)
+            return Result(self._cut(text), has_failed=True, is_timeout=isinstance(error, TimeoutError))
+
+    def play(self, request: Reset | Step | Close) -> Result:
+        source = request.source if isinstance(request, Reset) else self._episodes[request.number][0]
+        wanted = self._casts[source].environment
+        assert wanted is not None
+        try:
+            match request:
+                case Reset():
+                    return self._reset(request, wanted.options)
+                case Step():
+                    random.seed(request.dice)
+                    return self._result(_awaited(self._episodes[request.number][1].step(request.reply)))
+                case Close():
+                    close(self._episodes.pop(request.number)[1])
+                    return Result()
+        except NodeError as error:
+            return Result(f"{wanted.use} {error}", has_failed=True)
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            traceback.print_exc()
+            return Result(
+                f"{wanted.use} raised {describe(error)}{line_of(error, wanted.use)}", has_failed=True
+            )
+
+    def _reset(self, request: Reset, options: dict[str, Any]) -> Result:
+        offered, makes_tasks = request.offered, self._casts[request.source].makes_tasks
+        random.seed(offered["seed"])
+        self._episodes[request.number] = request.source, None
+        environment = self._classes[request.source](**options)
+        self._episodes[request.number] = request.source, environment
+        if makes_tasks:
+            made = call_by_name(
+                environment.reset, {key: offered[key] for key in ("seed", "difficulty") if key in offered}
+            )
+            if (made.get("prompt") if isinstance(made, dict) else made) != offered.get("prompt"):
+                raise NodeError("gave two prompts for one seed. Let reset depend on its arguments alone")
+        elif call_by_name(environment.reset, offered) is not None:
+            raise NodeError("is tasks.environment, so its tasks have their prompts. Let reset return None")
+        return Result()
+
+    def _result(self, stepped: Any) -> Result:
+        match stepped:
+            case (str() | None as observation, reward, is_done) if observation is not None or is_done:
+                if not (isinstance(reward, numbers.Real) and abs(float(reward)) < _MAX_REWARD):
+                    raise NodeError(f"gave the reward {repr(reward)[:60]}, not a finite number")
+                return Result(self._cut(observation or ""), float(reward), bool(is_done))
+        raise NodeError(f"returned {repr(stepped)[:60]} from step, not (observation, reward, done)")
+
+    def _cut(self, text: str) -> str:
+        """A lone surrogate, as JSON can spell one, is more than a tokenizer takes."""
+        half = (self._most - 3) // 2
+        text = text if len(text) <= self._most else f"{text[:half]} … {text[-half:]}"
+        return text.encode(errors="replace").decode()
+
+
+def _tools(wanted: tuple[Wanted, ...]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for each in wanted:
+        function = each.load()
+        try:
+            function = function(**each.options) if each.options else function
+        except NodeError as error:
+            raise NodeError(f"{each.use} {error}") from None
+        if tools.setdefault((tool := Tool(each.use, function)).name, tool) is not tool:
+            raise NodeError(f'tasks.tools has two tools named "{tool.name}". Rename one of them.')
+    return tools
+
+
+def _class(wanted: Wanted) -> Any:
+    if not is_environment(found := wanted.load()):
+        raise NodeError(f"{wanted.use} is no environment: that is a class with the methods reset and step.")
+    return found
+
+
+def _awaited(result: Any) -> Any:
+    return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
