@@ -60,6 +60,7 @@ _ADVICE = {
     "num_train_epochs": "is not a setting. Set training.steps to epochs × tasks / training.groups_per_step",
     "warmup_ratio": "is not a setting. Set training.warmup_steps to that share of training.steps",
     "importance_sampling_level": 'is not a setting. For one ratio a sequence, set loss.name to "gspo"',
+    "max_tool_calling_iterations": "is not a setting. Set episodes.max_turns to one more than that",
     "output_dir": "is not a setting. Name the run's folder with --dir",
     "bf16 fp16": "is not a setting. Set training.precision, and verification.numerics for workers",
 }
@@ -72,7 +73,7 @@ WITHOUT_COUNTERPART = (
     *("*_kwargs", "*_strategy", "*_eval", "*_eval_batch_size", "eval_on_start"),
     *("cache_implementation", "cast_lm_head_to_fp32", "router_aux_loss_coef", "pad_to_multiple_of"),
     *("shuffle_dataset", "remove_unused_columns", "multi_objective_aggregation", "top_entropy_quantile"),
-    *("max_tool_calling_iterations", "off_policy_mask_threshold", "use_bias_correction_kl", "use_cpu"),
+    *("off_policy_mask_threshold", "use_bias_correction_kl", "use_cpu"),
     *("num_completions_to_print", "resume_from_checkpoint", "*best_model*", "torch_compile", "use_liger_*"),
 )
 """As shell patterns. Some are close to names of ours that mean something else."""

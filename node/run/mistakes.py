@@ -47,9 +47,9 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     # A misspelt name also leaves a setting missing, and the misspelling is the cause.
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     kind, found, name = problem["type"], problem["input"], name_of(problem["loc"])
+    if re.match(r"tasks\..*difficulty", name) and kind in ("missing", "tuple_type", "too_long"):
+        return f"{name.removesuffix('[2]')}: give the lowest level and the highest, as [1, 10]."
     if kind == "missing":
-        if "difficulty" in problem["loc"]:
-            return f"{name_of(problem['loc'][:-1])}: give the lowest level and the highest, as [1, 10]."
         is_mixed = problem["loc"][:2] == ("tasks", "mix")
         return (
             f"{name} is missing. Each source of a mix needs a name and a source."

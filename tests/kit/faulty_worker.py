@@ -2,11 +2,13 @@
 
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from kit.cheats import own_dice
+from kit.cheats import honest, own_dice
+from kit.episodes import OPENING
 from rollswarm.node import NodeError
 from rollswarm.node.policy.engine import TransformersEngine, next_job
 from rollswarm.node.report.activity import Activity
@@ -43,6 +45,24 @@ class CheatsOnce(TransformersEngine):
         yield from super().stream(waiting, progress)
 
 
+class FailsLaterTurns(TransformersEngine):
+    """Honest in the first turn of the tests' game."""
+
+    def __init__(self, policy, stalls):
+        super().__init__(policy)
+        self.stalls = stalls
+
+    def stream(self, waiting, progress):
+        while job := next_job(waiting):
+            if len(job.rows[0].prompt) <= 4 * OPENING:
+                yield job, *honest(self._policy, [job])
+            elif self.stalls:
+                print("holding a later turn", flush=True)
+                threading.Event().wait()
+            else:
+                yield job, *own_dice(self._policy, [job])
+
+
 class InBfloat16(TransformersEngine):
     """Honest, and computes as a GPU would."""
 
@@ -55,6 +75,8 @@ CRAFTS = {
     "int8": Craft(Int8Engine, checks_itself=False),
     "hang": Craft(HangsOnItsSecondBatch, checks_itself=False),
     "once": Craft(CheatsOnce),
+    "stall": Craft(partial(FailsLaterTurns, stalls=True), checks_itself=False),
+    "forge": Craft(partial(FailsLaterTurns, stalls=False), checks_itself=False),
     "bfloat16": Craft(InBfloat16),
 }
 

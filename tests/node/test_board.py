@@ -2,7 +2,7 @@ import itertools
 from collections import Counter
 
 from kit.runs import TRAINER, state
-from rollswarm.node.records import Answer, Contribution, Lease, Refusal
+from rollswarm.node.records import Answer, Contribution, Episode, Lease, Refusal, Rollout, Segment
 from rollswarm.node.rollouts import admission, standing
 from rollswarm.node.rollouts.board import Board
 from rollswarm.node.rollouts.checking import Finding
@@ -293,3 +293,53 @@ def test_a_slot_that_a_ban_emptied_before_its_step_was_taken_is_lent_in_the_next
     board.take(1)
     post(board, 1, 1)
     assert places(board.lend(BOB.id, 64, 2)) == [(1, 0)]
+
+
+def play_on(board, ending=None):
+    for place in board.unplayed():
+        rollout = Rollout(segments=(Segment(tokens=bytes(8)),), stopped=False, episode=Episode(ending=ending))
+        turns = (*(place.past.turns if place.past else ()), *place.group.turns)
+        board.advance(
+            place, place.group, place.group.model_copy(update={"turns": turns, "rollouts": (rollout,)})
+        )
+
+
+def take_turn(board, worker, ending=None, now=0):
+    [lease] = board.lend(worker.id, 2, now)
+    assert answer(board, worker, lease, now) is None
+    conclude_all(board, now=now)
+    assert board.filled(1) == 0 and board.lend(worker.id, 2, now) == []
+    play_on(board, ending)
+    return lease.open(Lease)
+
+
+def board_of_episodes():
+    board, now = board_of(1, steps=()), state(groups_per_step=1)
+    board.post(1, plan(now, 1), lambda slot: job_for(slot, [5], now.recipe.sampling, (1,)), {"tasks"})
+    return board
+
+
+def test_a_late_answer_to_an_earlier_turn_never_fills_a_later_one():
+    board, later = board_of_episodes(), 2 * FIRST_PATIENCE
+    [overdue] = board.lend(ANN.id, 2, 0)
+    assert take_turn(board, BOB, now=later).turn == 0
+    answer(board, ANN, overdue, later)
+    conclude_all(board, now=later)
+    assert board.unplayed() == []
+    last = take_turn(board, BOB, "finished", later)
+    assert (last.turn, [row.prompt for row in last.job.rows]) == (1, [bytes(8)])
+    assert board.take(1)[0].workers == [BOB.id, BOB.id]
+
+
+def test_episodes_that_an_expelled_worker_had_a_turn_in_start_again():
+    board = board_of_episodes()
+    first = take_turn(board, ANN)
+    [lease] = board.lend(BOB.id, 2, 2)
+    answer(board, BOB, lease, 2)
+    conclude_all(board, now=2)
+    [place] = board.unplayed()
+    answered = place.group
+    board.expel(ANN.id)
+    board.advance(place, answered, answered)
+    [again] = (each.open(Lease) for each in board.lend(BOB.id, 2, 2))
+    assert (again.turn, again.job, board.filled(1)) == (0, first.job, 0)

@@ -1,0 +1,94 @@
+"""Runs with episodes, and replies that are scripted where a random model would never write them."""
+
+import json
+from contextlib import closing, contextmanager
+
+import tomlkit
+
+from kit.models import EOS, tiny_tokenizer
+from kit.runs import write_run
+from rollswarm.node import RunConfig
+from rollswarm.node.records import Rollout, Segment, going_on, pack_ids, unpack_ids
+from rollswarm.node.tasks.course import Course
+from rollswarm.node.tasks.prompts import Prompts
+
+GAME = '''
+import random
+
+class Walk:
+    """Each reply is a stride. Episodes end at different turns, and every reward hangs on all strides."""
+
+    def reset(self, seed, difficulty=1):
+        self.left = 5 * difficulty + random.randrange(8)
+        return f"{self.left} to go"
+
+    def step(self, reply):
+        self.left -= sum(map(ord, reply)) % 8
+        return f"{self.left} to go", abs(self.left) % 5 / 10, self.left <= 0
+'''
+OPENING = 16
+"""More tokens than the game's first turn has, and fewer than any later."""
+
+
+def write_game(folder, model, **tables):
+    run_file = write_run(folder, model)
+    (folder / "game.py").write_text(GAME)
+    run = {
+        "model": {"name": str(model)},
+        "tasks": {"source": "game.py:Walk"},
+        "sampling": {"group_size": 4, "max_tokens": 4},
+        "episodes": {"max_turns": 3, "processes": 2},
+        "training": {"steps": 3, "groups_per_step": 4, "learning_rate": 1e-3},
+        "eval": {"tasks": 4},
+    }
+    run |= {
+        name: run[name] | each if name in run and name != "tasks" else each for name, each in tables.items()
+    }
+    run_file.write_text(tomlkit.dumps(run))
+    return run_file
+
+
+def call(name, /, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+class Stage:
+    def __init__(self, course, tokenizer, context):
+        self.course, self.tokenizer = course, tokenizer
+        self.prompts = Prompts(tokenizer, course.settings.tasks, context, 8, course.director.tools)
+
+    def turn(self, before, replies, place=0):
+        """A future. Each reply is text, which gets a stop token, or ids."""
+        task = self.course.source.at(place)
+        prompts = going_on(before).values() or [pack_ids(self.prompts.encode(task))] * len(replies)
+        turn = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            ids = (
+                [*self.tokenizer.encode(reply, add_special_tokens=False), EOS]
+                if type(reply) is str
+                else reply
+            )
+            said = Segment(tokens=pack_ids(ids), behaviour_logprobs=bytes(4 * len(ids)))
+            turn.append(Rollout(segments=(Segment(tokens=prompt), said), stopped=ids[-1] == EOS))
+        return self.course.director.answer(task, before, turn, self.prompts, place)
+
+    def play(self, *scripts):
+        """One group, with a script of replies for each of its episodes, to the end and scored."""
+        rollouts, turn = (), 0
+        while samples := going_on(rollouts) if rollouts else range(len(scripts)):
+            rollouts, turn = self.turn(rollouts, [scripts[each][turn] for each in samples]).result(), turn + 1
+        return self.course.mark([(self.course.source.at(0), rollouts)], self.prompts, 0)[0]
+
+    def text(self, rollout):
+        return self.tokenizer.decode(unpack_ids(b"".join(each.tokens for each in rollout.segments)))
+
+
+@contextmanager
+def staged(tokenizer=None, context=4096, **tables):
+    config = RunConfig(model="m", eval={"tasks": 0}, **tables)
+    with closing(Course.load(config.settings, config.folder, config.given)) as course:
+        yield Stage(course, tokenizer or tiny_tokenizer(), context)
+
+
+def observations(rollout):
+    return [each["content"] for each in rollout.episode.dialogue if each["role"] != "assistant"]
