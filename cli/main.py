@@ -37,6 +37,7 @@ def main() -> None:
             "rollswarm does not run on Windows itself, since its libp2p daemon needs Unix sockets. "
             "Run `wsl --install` in PowerShell, and install rollswarm inside that Linux."
         )
+    from ..node.ranks.launch import refuse_under_torchrun
     from ..node.report.words import printable
     from ..node.roles.heap import expect_imports
     from ..node.roles.lifecycle import EXPECTED, STOPPED, Stopped, explain, leave, log_to
@@ -44,6 +45,8 @@ def main() -> None:
     log_to(None)
     expect_imports()
     try:
+        if (command := " ".join(sys.argv[1:2])) not in ("train", "join"):
+            refuse_under_torchrun(f"`rollswarm {command}`")
         app(prog_name="rollswarm")
     except SystemExit as done:
         leave(done.code if isinstance(done.code, int) else 1)

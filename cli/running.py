@@ -4,6 +4,7 @@ import dataclasses
 import json
 import tempfile
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -105,15 +106,16 @@ def train(
     An edited run file amends the run, under the same invite.
     """
     from ..node.run.settings import read_settings
-    from .service import service, tracked, watched
+    from .ranks import node_or_rank, while_ranks_live
+    from .service import tracked, watched
 
     caps = {"memory": max_memory, "gpu_memory": max_gpu_memory, "disk": max_disk, "upload": max_upload}
     keep_freed_memory()
-    with service(log_format) as screen, ExitStack() as stack:
-        settings, activity = read_settings(run_file), screen.activity
-        options = node_options(
-            listen, announce, peer, device, threads, upnp, engine, tensor_parallel, name, **caps
-        )
+    flags = partial(
+        node_options, listen, announce, peer, device, threads, upnp, engine, tensor_parallel, name, **caps
+    )
+    with node_or_rank(log_format, flags) as (options, activity), ExitStack() as stack:
+        settings = read_settings(run_file)
         options = stack.enter_context(tracked(options, activity, tensorboard, wandb))
         options, run = stack.enter_context(watched(options, activity, dashboard, dashboard_port))
 
@@ -121,7 +123,8 @@ def train(
         from ..node.roles.host import train
 
         hands = [Hand.HONEST] * workers
-        run(train(settings, run_file.parent, locate(home), options, activity, hands))
+        trainer = train(settings, run_file.parent, locate(home), options, activity, hands)
+        run(while_ranks_live(options, trainer))
 
 
 def join(
@@ -164,7 +167,8 @@ def join(
     """Lend this machine to a run, until the run ends."""
     from ..node.run.invite import Invite
     from ..node.run.settings import read_settings
-    from .service import service, tracked, watched
+    from .ranks import node_or_rank, while_ranks_live
+    from .service import tracked, watched
 
     if role is JoiningRole.LEARNER:
         if not (model or run_file):
@@ -180,12 +184,12 @@ def join(
     caps = {"memory": max_memory, "gpu_memory": max_gpu_memory, "disk": max_disk, "upload": max_upload}
     if role in (JoiningRole.TRAINER, JoiningRole.LEARNER):
         keep_freed_memory()
-    with service(log_format) as screen, ExitStack() as stack:
-        parsed, activity = Invite.parse(invite), screen.activity
-        options = node_options(
-            listen, announce, peer, device, threads, upnp, engine, tensor_parallel, name, **caps
-        )
-        settings = run_file and read_settings(run_file)
+    flags = partial(
+        node_options, listen, announce, peer, device, threads, upnp, engine, tensor_parallel, name, **caps
+    )
+    unfit = None if role is JoiningRole.TRAINER else f"A {role.value}"
+    with node_or_rank(log_format, flags, unfit) as (options, activity), ExitStack() as stack:
+        parsed, settings = Invite.parse(invite), run_file and read_settings(run_file)
         options = stack.enter_context(tracked(options, activity, tensorboard, wandb))
         options, run = stack.enter_context(watched(options, activity, dashboard, dashboard_port))
 
@@ -207,7 +211,8 @@ def join(
         else:
             from ..node.roles.joining import join_as_trainer
 
-            run(join_as_trainer(parsed, settings, run_file.parent, locate(home), options, activity))
+            trainer = join_as_trainer(parsed, settings, run_file.parent, locate(home), options, activity)
+            run(while_ranks_live(options, trainer))
 
 
 def doctor(

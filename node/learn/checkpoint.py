@@ -1,6 +1,9 @@
 """The optimizer on disk: safetensors files that are either whole or not used."""
 
 import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -30,16 +33,28 @@ class Checkpoints:
         return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
 
     def save(self, step: int, state: dict[str, Tensor]) -> None:
-        try:
-            self.folder.mkdir(exist_ok=True)
-            with drafting(self._path(step)) as draft:
-                save_file(state, draft, {"format": str(FORMAT), "sha256": _digest(state)})
-        except (OSError, SafetensorError) as error:
-            raise BadCheckpoint(f"The checkpoint of step {step} was not saved ({describe(error)}).") from None
-        for old in self.steps()[KEEP:]:
-            self._path(old).unlink()
+        digest = hashlib.sha256()
+        for name in sorted(state):
+            _add(digest, name, state[name])
+        with self._saving(step) as draft:
+            save_file(state, draft, _facts(digest))
+
+    def save_in_turn(self, step: int, shapes: Mapping[str, torch.Size], get: Callable[[str], Tensor]) -> None:
+        """As `save`, for float32 tensors that do not fit in memory together, which safetensors cannot do."""
+        digest = hashlib.sha256()
+        with self._saving(step) as draft, draft.open("wb") as file:
+            file.seek(len(_header(shapes, digest)))
+            for name in sorted(shapes):
+                file.write(_add(digest, name, get(name)))
+            file.seek(0)
+            file.write(_header(shapes, digest))
 
     def load(self, step: int, device: torch.device) -> dict[str, Tensor]:
+        return {name: tensor.to(device, copy=True) for name, tensor in self.load_in_turn(step)}
+
+    def load_in_turn(self, step: int) -> Iterator[tuple[str, Tensor]]:
+        """Views of the file. It may raise BadCheckpoint after the last, so trust none until then."""
+        digest = hashlib.sha256()
         try:
             with safe_open(self._path(step), "pt") as file:
                 facts = file.metadata() or {}
@@ -47,24 +62,51 @@ class Checkpoints:
                     raise NodeError(
                         f"{self._path(step)} has a newer format than {FORMAT}. Upgrade rollswarm."
                     )
-                state = {name: file.get_tensor(name).to(device, copy=True) for name in file.keys()}  # noqa: SIM118
-            if _digest(state) != facts.get("sha256"):
+                for name in sorted(file.keys()):
+                    _add(digest, name, tensor := file.get_tensor(name))
+                    yield name, tensor
+            if digest.hexdigest() != facts.get("sha256"):
                 raise ValueError("its content does not match its hash")
         except (OSError, ValueError, SafetensorError) as error:
             raise BadCheckpoint(f"The checkpoint of step {step} is damaged ({describe(error)}).") from None
-        return state
 
     def set_aside(self, step: int) -> None:
         """For one that the ledger has no step for. It must not push out those that it has."""
         self._path(step).replace(self.abandoned)
 
+    @contextmanager
+    def _saving(self, step: int) -> Iterator[Path]:
+        try:
+            self.folder.mkdir(exist_ok=True)
+            with drafting(self._path(step)) as draft:
+                yield draft
+        except (OSError, SafetensorError) as error:
+            raise BadCheckpoint(f"The checkpoint of step {step} was not saved ({describe(error)}).") from None
+        for old in self.steps()[KEEP:]:
+            self._path(old).unlink()
+
     def _path(self, step: int) -> Path:
         return self.folder / f"{step}.safetensors"
 
 
-def _digest(state: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(state):
-        digest.update(name.encode())
-        digest.update(state[name].cpu().reshape(-1).numpy().data)
-    return digest.hexdigest()
+def _add(digest: "hashlib._Hash", name: str, tensor: Tensor) -> memoryview:
+    """Returns the tensor's bytes. Tensors are hashed in the order of their names."""
+    digest.update(name.encode())
+    digest.update(data := tensor.cpu().reshape(-1).numpy().data)
+    return data
+
+
+def _facts(digest: "hashlib._Hash") -> dict[str, str]:
+    return {"format": str(FORMAT), "sha256": digest.hexdigest()}
+
+
+def _header(shapes: Mapping[str, torch.Size], digest: "hashlib._Hash") -> bytes:
+    """A safetensors file's, for tensors in the order of their names. Any digest gives the same length."""
+    entries: dict[str, object] = {"__metadata__": _facts(digest)}
+    end = 0
+    for name, shape in sorted(shapes.items()):
+        start, end = end, end + 4 * shape.numel()
+        entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -29,6 +29,8 @@ class Exchange:
     async def sum(self, round_id: bytes, members: Sequence[str], own: Gradient, *, int8: bool) -> Gradient:
         """It waits for slow members until it is cancelled, raises Aborted if one fails, and uses `own` up."""
         tensors, self._dropped = self._policy.tensors, {}
+        if len(members) == 1 and not self._owed:  # A gradient that ranks hold then stays with them.
+            return own
         counts = torch.tensor([own.count, *(name in own.sums for name in tensors)])
         await self._collective.all_reduce(derive(round_id, "counts"), members, [counts], patience=None)
         count, *holders = counts.tolist()
@@ -54,6 +56,7 @@ class Exchange:
     def _with_arrears(self, own: Gradient, names: list[str]) -> list[Tensor]:
         tensors, owed = self._policy.tensors, self._owed
         sums = {
-            name: own.sums[name] if name in own.sums else torch.zeros_like(tensors[name]) for name in names
+            name: own.sums[name] if name in own.sums else torch.zeros_like(tensors[name], dtype=torch.float32)
+            for name in names
         }
         return [each.add_(owed[name]) if name in owed else each for name, each in sums.items()]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,14 +31,19 @@ OpenReference = Callable[[], AbstractContextManager[Packer]]
 class Gradient:
     """Not normalised, so that the gradients of any split of a batch add up to the batch's."""
 
-    sums: dict[str, Tensor]
+    sums: Mapping[str, Tensor]
     """By tensor. Empty if no rollout had anything to teach."""
     count: int
     """What to divide by: tokens or rollouts, as the loss has it."""
+    length: float | None = None
+    """The norm of the whole sum, where `sums` is a slice of that or is held elsewhere."""
 
     @cached_property
     def norm(self) -> float | None:
-        return float(torch.nn.utils.get_total_norm(self.sums.values())) / self.count if self.sums else None
+        if not self.sums:
+            return None
+        length = torch.nn.utils.get_total_norm(self.sums.values()) if self.length is None else self.length
+        return float(length) / self.count
 
 
 @dataclass(frozen=True)
@@ -98,14 +103,14 @@ def gradient_of(
         with reference() as base:
             references = base.within_memory(lambda: _logprobs(base, examples, thrift, progress))
 
-    def attempt() -> dict[str, Tensor]:
+    def attempt() -> Mapping[str, Tensor]:
         try:
             for reading, span in _readings(packer, examples, thrift, objective.needs_entropy, witness):
                 _learn(reading, examples[span], references[span], objective)
                 progress(span.stop, len(examples))
-            return {name: each.grad for name, each in packer.policy.tensors.items() if each.grad is not None}
+            return packer.gradient()
         finally:
-            packer.policy.model.zero_grad()
+            packer.zero_gradient()
 
     count = sum(objective.count_of(rollout) for _, rollout, _ in bearers)
     return Gradient(packer.within_memory(attempt), count)

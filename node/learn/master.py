@@ -14,13 +14,19 @@ from ...swarm.wire import derive
 _HALF_CELL = 32767
 """In units of a float32's last bit; one short of the tie."""
 _MAGNITUDE = 0x7FFFFFFF
+_OFFSETS_PER_BLOCK = 16
+"""Philox gives 256 bits for each value of its counter."""
 
 
-def dithered(values: Tensor, seed: int, name: str) -> Tensor:
-    """A master that rounds to `values`, keyed by the seed, the tensor's name and each value's index."""
-    count = values.numel()
-    words = np.random.Philox(key=int.from_bytes(derive("dither", seed, name)[:16])).random_raw(count // 4 + 1)
-    offsets = torch.from_numpy(words.view(np.int16)[:count]).to(values.device, torch.int32)
+def dithered(values: Tensor, seed: int, name: str, start: int = 0) -> Tensor:
+    """A master that rounds to `values`, keyed by the seed, the tensor's name and each value's index.
+
+    For a stretch of a tensor, `start` is the index of its first value.
+    """
+    count, (block, skipped) = values.numel(), divmod(start, _OFFSETS_PER_BLOCK)
+    dice = np.random.Philox(key=int.from_bytes(derive("dither", seed, name)[:16]), counter=block)
+    words = dice.random_raw((skipped + count) // 4 + 1)
+    offsets = torch.from_numpy(words.view(np.int16)[skipped : skipped + count]).to(values.device, torch.int32)
     bits = _bits(values)
     offsets = offsets.clamp_(min=-_HALF_CELL).view(bits.shape).masked_fill_(values == 0, 0)
     return offsets.add_(bits).view(torch.float32)

@@ -1,37 +1,80 @@
 """AdamW on the master of a policy. An adapter is published in float32, so its master is a plain copy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ..policy.model import Policy
 from ..recipe import Training
+from .checkpoint import Checkpoints
 from .gradient import Gradient
 from .master import clamp_into_cells, dithered
 
 PIECE = 1 << 18
-_PARTS = ("master", "mean", "square", "count")
+PARTS = ("master", "mean", "square", "count")
+
+
+class Learned(Protocol):
+    """What an optimizer needs of a policy, or of one rank's slices of it."""
+
+    tensors: dict[str, Tensor]
+    has_adapter: bool
+    precision: torch.dtype
+
+
+class Stretch(NamedTuple):
+    """Of the flat tensor that the state has under `key`."""
+
+    key: str
+    start: int
+    stop: int
+
+
+class Optimizing(Protocol):
+    """An optimizer, on one device or over several ranks."""
+
+    @property
+    def pieces(self) -> list[list[Stretch]]: ...
+    def step(self, gradient: Gradient, training: Training, step: int) -> Iterator[Tensor]: ...
+    def follow(self, gradient: Gradient, training: Training, step: int) -> None: ...
+    def publish(self) -> None: ...
+    def read(self, stretch: Stretch) -> Tensor: ...
+    def write(self, stretch: Stretch, values: Tensor) -> None: ...
+    def save(self, checkpoints: Checkpoints, step: int) -> None: ...
+
+
+def pieces_of(policy: Learned) -> list[list[Stretch]]:
+    """The state in small pieces that each learn by themselves: a stretch of values, and its step count."""
+    *wide, count = PARTS
+    return [
+        [Stretch(f"{part}/{name}", start, min(start + PIECE, tensor.numel())) for part in wide]
+        + [Stretch(f"{count}/{name}", 0, 1)]
+        for name, tensor in policy.tensors.items()
+        for start in range(0, tensor.numel() or 1, PIECE)
+    ]
 
 
 class Optimizer:
     """Learns from gradients, and leaves the policy itself to patches."""
 
-    def __init__(self, policy: Policy, state: dict[str, Tensor]) -> None:
+    def __init__(self, policy: Learned, state: dict[str, Tensor]) -> None:
         self.state = state
         """For each tensor, under "PART/NAME": its master, Adam's two moments and their step count."""
         self._policy = policy
 
     @classmethod
-    def fresh(cls, policy: Policy, seed: int) -> "Optimizer":
+    def fresh(cls, policy: Learned, seed: int, starts: Mapping[str, int] | None = None) -> "Optimizer":
+        """For slices, `starts` has the index at which each begins in its tensor."""
         state: dict[str, Tensor] = {}
         for name, tensor in policy.tensors.items():
-            master = tensor.detach().clone() if policy.has_adapter else dithered(tensor, seed, name)
+            start = starts[name] if starts else 0
+            master = tensor.detach().clone() if policy.has_adapter else dithered(tensor, seed, name, start)
             parts = (master, torch.zeros_like(master), torch.zeros_like(master), master.new_zeros(()))
-            state |= {f"{part}/{name}": value for part, value in zip(_PARTS, parts, strict=True)}
+            state |= {f"{part}/{name}": value for part, value in zip(PARTS, parts, strict=True)}
         return cls(policy, state)
 
     @property
@@ -39,13 +82,17 @@ class Optimizer:
         return [self.state[f"master/{name}"] for name in self._policy.tensors]
 
     @cached_property
-    def pieces(self) -> list[list[Tensor]]:
-        """The state in small views that each learn by themselves: a stretch of values, and its step count."""
-        pieces = []
-        for name in self._policy.tensors:
-            *wide, count = (self.state[f"{part}/{name}"].view(-1) for part in _PARTS)
-            pieces += ([*each, count] for each in zip(*(part.split(PIECE) for part in wide), strict=True))
-        return pieces
+    def pieces(self) -> list[list[Stretch]]:
+        return pieces_of(self._policy)
+
+    def read(self, stretch: Stretch) -> Tensor:
+        return self.state[stretch.key].view(-1)[stretch.start : stretch.stop]
+
+    def write(self, stretch: Stretch, values: Tensor) -> None:
+        self.read(stretch).copy_(values)
+
+    def save(self, checkpoints: Checkpoints, step: int) -> None:
+        checkpoints.save(step, self.state)
 
     def step(self, gradient: Gradient, training: Training, step: int) -> Iterator[Tensor]:
         """Use up a gradient. Each master is yielded as soon as it has moved, while the CPU's cache holds it.
@@ -54,7 +101,7 @@ class Optimizer:
         """
         norm, rate = gradient.norm, training.rate_at(step)
         for name in self._policy.tensors:
-            master, mean, square, count = (self.state[f"{part}/{name}"] for part in _PARTS)
+            master, mean, square, count = (self.state[f"{part}/{name}"] for part in PARTS)
             if norm is not None and math.isfinite(norm) and name in gradient.sums:
                 scale = min(1.0, training.max_grad_norm / (norm + 1e-6)) / gradient.count
                 adamw(

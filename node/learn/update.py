@@ -25,7 +25,7 @@ from .checkpoint import BadCheckpoint, Checkpoints
 from .custom import CustomLoss
 from .gradient import Gradient, Thrift, gradient_of
 from .objective import Objective
-from .optimizer import Optimizer
+from .optimizer import Optimizer, Optimizing
 from .reference import Reference
 
 
@@ -60,9 +60,9 @@ class Updater:
         self._versions = versions
         self._packer = packer
         self._doing = packer.policy.timesheet.doing
-        self._reference = Reference(run, packer)
+        self._reference = self._new_reference()
         self._warn = warn
-        self._optimizer: Optimizer
+        self._optimizer: Optimizing
         self._learned: int | None = None
         """The committed step that the optimizer stands at, if any."""
         self._draft: Draft | None = None
@@ -166,7 +166,7 @@ class Updater:
         if self.is_whole and self.step:
             try:
                 with self._doing("saving"):
-                    self.checkpoints.save(self.step, self._optimizer.state)
+                    self._optimizer.save(self.checkpoints, self.step)
             except BadCheckpoint as error:
                 self._warn(f"{error} Nothing is lost, but a resume will replay more steps.")
             self._prune(self.step)
@@ -182,19 +182,20 @@ class Updater:
         with self._lock:
             if not self.is_whole or piece >= len(self._optimizer.pieces):
                 return None
-            return self._mark, torch.cat(self._optimizer.pieces[piece]).cpu().numpy().astype("<f4").tobytes()
+            values = torch.cat([self._optimizer.read(each) for each in self._optimizer.pieces[piece]])
+            return self._mark, values.cpu().numpy().astype("<f4").tobytes()
 
     def take(self, piece: int, mark: bytes, data: bytes) -> bool:
         """Returns False if the piece is of another step than ours, and must be asked for again."""
         with self._lock:
             if piece not in self.missing or self._learned != self.step or mark != self._mark:
                 return False
-            views = self._optimizer.pieces[piece]
-            if len(data) != 4 * sum(map(len, views)):
+            stretches = self._optimizer.pieces[piece]
+            if len(data) != 4 * sum(sizes := [each.stop - each.start for each in stretches]):
                 raise BadMessage("it sent a piece of the wrong size")
             values = torch.from_numpy(np.frombuffer(data, "<f4").astype(np.float32))
-            for view, part in zip(views, values.split(list(map(len, views))), strict=True):
-                view.copy_(part)
+            for stretch, part in zip(stretches, values.split(sizes), strict=True):
+                self._optimizer.write(stretch, part)
             self.missing.discard(piece)
             return True
 
@@ -255,7 +256,7 @@ class Updater:
         for step in (each for each in self.checkpoints.steps() if each > origin):
             if step <= last:
                 try:
-                    self._optimizer = Optimizer(policy, self.checkpoints.load(step, policy.device))
+                    self._optimizer = self._saved_optimizer(step)
                 except BadCheckpoint as error:
                     self._warn(f"{error} Using the one before it.")
                     continue
@@ -271,5 +272,16 @@ class Updater:
     def _start_afresh(self, step: int) -> None:
         self._learned, self.missing = None, set()
         vars(self).pop("_optimizer", None)
-        self._optimizer = Optimizer.fresh(self._versions.reach(step), self._run.state.recipe.training.seed)
+        self._versions.reach(step)
+        self._optimizer = self._fresh_optimizer(self._run.state.recipe.training.seed)
         self._learned = step
+
+    def _fresh_optimizer(self, seed: int) -> Optimizing:
+        return Optimizer.fresh(self._packer.policy, seed)
+
+    def _saved_optimizer(self, step: int) -> Optimizing:
+        policy = self._packer.policy
+        return Optimizer(policy, self.checkpoints.load(step, policy.device))
+
+    def _new_reference(self) -> Reference:
+        return Reference(self._run, self._packer)

@@ -18,7 +18,7 @@ from ..errors import describe
 from .attention import Decode, Indices, Pass, Prefill, Shelf
 from .memory import is_out_of_memory
 from .model import Policy
-from .packing import agree, probe_sequences
+from .probing import agree, probe_sequences
 
 Prompt = Sequence[int]
 

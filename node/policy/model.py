@@ -132,7 +132,7 @@ class Policy:
 
     def patch_from(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         """The one patch that leads here from the version that `serialize` gave as `pieces`."""
-        cut = _cut(self.tensors, self.precision, pieces)
+        cut = cut_up(self.tensors, self.precision, pieces)
         return write_patch((bits, self.bits(tensor)) for tensor, bits in cut)
 
     def advance(self, masters: Iterable[Tensor]) -> tuple[list[bytes], bytes]:
@@ -159,13 +159,14 @@ def _hash(prefix: bytes, tensors: Iterable[Tensor], precision: torch.dtype) -> b
 
 @torch.no_grad()
 def _fill(tensors: dict[str, Tensor], precision: torch.dtype, pieces: Iterable[bytes]) -> None:
-    for tensor, bits in _cut(tensors, precision, pieces):
+    for tensor, bits in cut_up(tensors, precision, pieces):
         tensor.copy_(bits.view(precision).view(tensor.shape))
 
 
-def _cut(
+def cut_up(
     tensors: dict[str, Tensor], precision: torch.dtype, pieces: Iterable[bytes]
 ) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor, with its bits from the `pieces` of a version."""
     pieces, pending = iter(pieces), bytearray()
     for tensor in tensors.values():
         size = precision.itemsize * tensor.numel()

@@ -48,14 +48,22 @@ class Mover:
         return patch, digest.digest()
 
     def apply(self, patch: Callable[[], Iterable[bytes]], undo: bool) -> None:
-        sizes = [tensor.numel() * self._precision.itemsize // 2 for tensor in self._tensors]
+        sizes = [count * self._precision.itemsize // 2 for count in self._counts()]
         if (digest := _digest(patch())) != self._last[0]:
             self._last, kept = (b"", []), _Kept()
-            for change in read_patch(patch(), sizes):  # All of it first, in case it is malformed.
+            for change in self._read(patch(), sizes):  # All of it first, in case it is malformed.
                 kept.add(change)
             self._last = digest, kept.changes
-        for tensor, change in zip(self._tensors, self._last[1] or read_patch(patch(), sizes), strict=True):
+        changes = self._last[1] or self._read(patch(), sizes)
+        for tensor, change in zip(self._tensors, changes, strict=True):
             self._shift(tensor, change.positions, -change.differences if undo else change.differences)
+
+    def _counts(self) -> Iterable[int]:
+        """How many values each of a patch's tensors has."""
+        return (tensor.numel() for tensor in self._tensors)
+
+    def _read(self, pieces: Iterable[bytes], sizes: Sequence[int]) -> Iterable[Change]:
+        return read_patch(pieces, sizes)
 
     def _shift(self, tensor: Tensor, positions: np.ndarray, differences: np.ndarray) -> None:
         halves = tensor.detach().view(-1).view(torch.int16)
@@ -66,6 +74,26 @@ class Mover:
         else:
             places, steps = (torch.from_numpy(each).to(halves.device) for each in (positions, differences))
             halves[places] += steps
+
+
+class SliceMover(Mover):
+    """For flat tensors that each hold a stretch of one of the policy's. It only follows patches."""
+
+    def __init__(
+        self, slices: Sequence[Tensor], precision: torch.dtype, starts: Sequence[int], wholes: Sequence[int]
+    ) -> None:
+        super().__init__(slices, precision)
+        self._starts = starts
+        self._wholes = wholes
+
+    def _counts(self) -> Iterable[int]:
+        return self._wholes
+
+    def _read(self, pieces: Iterable[bytes], sizes: Sequence[int]) -> Iterable[Change]:
+        halves = self._precision.itemsize // 2
+        for change, ours, start in zip(read_patch(pieces, sizes), self._tensors, self._starts, strict=True):
+            within = slice(*change.positions.searchsorted([halves * start, halves * (start + len(ours))]))
+            yield Change(change.positions[within] - halves * start, change.differences[within].copy())
 
 
 class _Kept:

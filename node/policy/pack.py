@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -54,6 +54,17 @@ class Reading(NamedTuple):
 
     logprobs: Sequence[Tensor]
     entropies: Sequence[Tensor] | None
+
+
+class Passed(Protocol):
+    """Transcripts that pass through the model together. Read them once, before asking for the next."""
+
+    @property
+    def members(self) -> list[Transcript]: ...
+
+    def read(
+        self, temperature: float, *, entropy: bool = False, witness: Witness | None = None
+    ) -> Reading: ...
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ keeps every result the same, bit for bit, whoever generated them and in whatever
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import TypeVar
@@ -19,11 +19,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..errors import NodeError, describe
+from .engine import Engine, TransformersEngine
 from .head import Head
 from .mask import mask_of
 from .memory import is_out_of_memory
 from .model import Policy
-from .pack import Pack, Transcript
+from .pack import Pack, Passed, Transcript
+from .probing import agree, probe_sequences
 
 CPU_TOKENS, GPU_TOKENS = 384, 4096
 """The usual size of a pack that is trained on."""
@@ -70,6 +72,8 @@ class _Tree:
 
 
 class Packer:
+    """A policy's passes, on the one device that holds it."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.usual_budget = CPU_TOKENS if policy.device.type == "cpu" else GPU_TOKENS
@@ -98,18 +102,34 @@ class Packer:
 
     def forward(
         self, transcripts: Sequence[Transcript], budget: int | None = None, *, recompute: bool = False
-    ) -> Iterator[Pack]:
+    ) -> Iterator[Passed]:
         """Run the transcripts, in order, in packs of `budget` tokens.
 
         A long transcript gets room for its prompt over again, so that others may share that. With
         `recompute`, or in a pack that is far over budget, the backward pass computes each layer anew.
         """
-        budget = budget or max(self.usual_budget, 0 if torch.is_grad_enabled() else UNTRAINED_TOKENS)
-        for tree in self._trees(transcripts, budget):
-            is_tight = recompute or self._shortages or len(tree.nodes) > 2 * budget
-            with _checkpointed(self.policy.model) if is_tight and torch.is_grad_enabled() else nullcontext():
-                pack = self._run(tree)
-            yield pack
+        for tree, is_tight in self._plan(transcripts, budget, recompute):
+            yield self._run(tree, is_tight)
+
+    def pack(self, members: Sequence[Transcript], *, recompute: bool) -> Pack:
+        """Run one pack that another packer has planned."""
+        tree = _Tree()
+        for member in members:
+            tree.add(member)
+        return self._run(tree, recompute)
+
+    def gradient(self) -> Mapping[str, Tensor]:
+        """By tensor, the sum of the backward passes since `zero_gradient`. It outlives the next."""
+        return {name: each.grad for name, each in self.policy.tensors.items() if each.grad is not None}
+
+    def zero_gradient(self) -> None:
+        self.policy.model.zero_grad()
+
+    @contextmanager
+    def engine(self, dtype: torch.dtype = torch.float32) -> Iterator[Engine]:
+        """One that generates in `dtype` where these passes run. None of them may run within the block."""
+        with self.policy.computing_in(dtype):
+            yield TransformersEngine(self.policy)
 
     @cached_property
     @torch.no_grad()
@@ -140,6 +160,14 @@ class Packer:
         windows = (getattr(self.policy.config, name, None) for name in names)
         return min([self.policy.context, *(each for each in windows if isinstance(each, int) and each > 0)])
 
+    def _plan(
+        self, transcripts: Sequence[Transcript], budget: int | None, recompute: bool
+    ) -> Iterator[tuple[_Tree, bool]]:
+        """Each pack's tree, and whether a backward pass is to compute its layers anew."""
+        budget = budget or max(self.usual_budget, 0 if torch.is_grad_enabled() else UNTRAINED_TOKENS)
+        for tree in self._trees(transcripts, budget):
+            yield tree, recompute or self._shortages > 0 or len(tree.nodes) > 2 * budget
+
     def _trees(self, transcripts: Sequence[Transcript], budget: int) -> Iterator[_Tree]:
         ceiling, tree = self._ceiling if self.can_pack else 0, _Tree()
         for transcript in transcripts:
@@ -152,12 +180,14 @@ class Packer:
         if tree.members:
             yield tree
 
-    def _run(self, tree: _Tree) -> Pack:
+    def _run(self, tree: _Tree, recompute: bool = False) -> Pack:
         policy, pairs = self.policy, zip(tree.members, tree.paths, strict=True)
         nodes = [[path[index - 1] for index in member.sampled] for member, path in pairs]
         row_of = {node: row for row, node in enumerate(sorted(set().union(*nodes)))}
         keep = torch.tensor(list(row_of), device=policy.device)
-        states = self._head.states(keep, **tree.inputs(policy.device, policy.model.dtype), use_cache=False)
+        inputs = tree.inputs(policy.device, policy.model.dtype)
+        with _checkpointed(policy.model) if recompute and torch.is_grad_enabled() else nullcontext():
+            states = self._head.states(keep, **inputs, use_cache=False)
         rows = [[row_of[node] for node in each] for each in nodes]
         return Pack(tree.members, rows, states, self._head.logits, policy.vocabulary)
 
@@ -173,14 +203,3 @@ def _checkpointed(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             del layer.forward
-
-
-def probe_sequences(policy: Policy, lengths: Sequence[int]) -> list[list[int]]:
-    """Fixed token ids on which to try a fast path against the plain one."""
-    ids = torch.randint(policy.vocabulary, (sum(lengths),), generator=torch.Generator().manual_seed(0))
-    return [part.tolist() for part in ids.split(list(lengths))]
-
-
-def agree(fast: Tensor, plain: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two paths' logits differ by no more than rounding to `dtype` explains."""
-    return bool((fast - plain).abs().mean() <= (2e-5 if dtype == torch.float32 else 0.1) * plain.abs().mean())

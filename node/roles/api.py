@@ -7,6 +7,7 @@ from typing import Literal
 
 from ...swarm.address import Address
 from ..errors import NodeError
+from ..ranks.launch import refuse_under_torchrun
 from ..report.activity import Activity, Note
 from ..report.comparison import Comparison
 from ..report.status import Status, Step
@@ -79,6 +80,7 @@ def train(
         if on_step is not None and isinstance(event, Step):
             on_step(event.to_json())
 
+    refuse_under_torchrun("The Python API")
     _require("workers", workers, 0, 64)
     _require("tensor_parallel", tensor_parallel, 1, 64)
     config, home, activity, hands = _config(run), _path(folder), Visit(hear), [Hand.HONEST] * workers

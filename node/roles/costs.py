@@ -43,7 +43,8 @@ def local_share(run: Run, compute: Compute, options: Options, workers: int) -> i
     total = gpu_memory(compute.device)
     if total is None or compute.device.type != "cuda" or not workers:
         return None
-    estimate = Needs.of(run.manifest.model).training_memory + max(WORKING_MEMORY, total // 4)
+    ranks = options.conductor.size if options.conductor else 1
+    estimate = Needs.of(run.manifest.model).training_memory // ranks + max(WORKING_MEMORY, total // 4)
     kept = options.caps.gpu_memory or estimate
     share, least = (total - kept) // workers, _on_each_device(run, compute, options).least_memory
     if share < least:

@@ -1,6 +1,5 @@
 """The held-out score that a commit carries."""
 
-from ..policy.engine import TransformersEngine
 from ..report.activity import Activity
 from ..run.exams import Exams
 from ..run.folder import Run
@@ -19,8 +18,8 @@ def examine(run: Run, subject: Subject, step: int, activity: Activity) -> dict[s
     """Model work, with the policy at version `step`. Returns the scores as a commit's figures."""
     course, policy, stop_ids = subject.course, subject.policy, run.manifest.model.stop_ids
     progress = activity.doing(f"step {step}: evaluating on {len(course.source.held_out)} held-out tasks", "%")
-    with policy.timesheet.doing("evaluating"):
-        marks = sit(course, subject.prompts, TransformersEngine(policy), stop_ids, step, progress)
+    with policy.timesheet.doing("evaluating"), subject.new_packer().engine() as engine:
+        marks = sit(course, subject.prompts, engine, stop_ids, step, progress)
     for failure in Remarks.of(marks).failures:
         activity.warn(f"Evaluating step {step}: {failure}. Those tasks are left out.")
     Exams(run.path).save(step, exam := exam_of(marks))

@@ -15,6 +15,9 @@ from ..policy.model import Policy
 from ..policy.packing import Packer
 from ..policy.tokenizer import load_tokenizer
 from ..policy.versions import Versions
+from ..ranks.conductor import Conductor
+from ..ranks.passes import SpreadPacker
+from ..ranks.policy import SpreadPolicy
 from ..recipe import Recipe, Verification
 from ..records import Job
 from ..report.activity import Activity
@@ -39,10 +42,18 @@ class Subject:
     tokenizer: Any
 
     @classmethod
-    def prepare(cls, course: Course, model: ModelFacts, shards: ShardStore, device: torch.device) -> Self:
-        """The policy has no values yet."""
+    def prepare(
+        cls,
+        course: Course,
+        model: ModelFacts,
+        shards: ShardStore,
+        device: torch.device,
+        conductor: Conductor | None = None,
+    ) -> Self:
+        """The policy has no values yet. With a `conductor`, it is spread over that one's ranks."""
         tokenizer = load_tokenizer(shards.read(model.tokenizer), model.config)
-        return cls._checked(course, build_policy(model, device), tokenizer)
+        policy = build_policy(model, device) if conductor is None else SpreadPolicy(model, conductor)
+        return cls._checked(course, policy, tokenizer)
 
     @classmethod
     def _checked(cls, course: Course, policy: Policy, tokenizer: object) -> Self:
@@ -51,6 +62,9 @@ class Subject:
         prompts = Prompts(tokenizer, settings.tasks, policy.context, limit, course.director.tools)
         prompts.check(course.source.listed)
         return cls(course, policy, prompts, tokenizer)
+
+    def new_packer(self) -> Packer:
+        return SpreadPacker(self.policy) if isinstance(self.policy, SpreadPolicy) else Packer(self.policy)
 
     def under(self, recipe: Recipe) -> Self:
         course = self.course.under(recipe)
@@ -83,17 +97,17 @@ class Subject:
             calibration_jobs(self._first(PROMPTS), settings.sampling),
         )
         progress = activity.doing(f"calibrating {numerics} numerics on {self.policy.device}", "%")
-        return honest_evidence(Packer(self.policy), jobs, numerics, progress)
+        return honest_evidence(self.new_packer(), jobs, numerics, progress)
 
     def probe(self) -> Probe:
         """What a worker checks itself against, for the version that the policy is."""
         jobs = self._probe_jobs()
-        answers = generate_honestly(Packer(self.policy), jobs, "exact")
+        answers = generate_honestly(self.new_packer(), jobs, "exact")
         return Probe(jobs=tuple(jobs), completions=tuple(each for answer in answers for each in answer))
 
     def _defaults_do(self) -> bool:
         """Whether this model's float32 errors are far within the default tolerances, as most are."""
-        evidence = honest_evidence(Packer(self.policy), self._probe_jobs(), "exact")
+        evidence = honest_evidence(self.new_packer(), self._probe_jobs(), "exact")
         return 3 * Evidence.pool(evidence).logit_error < Tolerance().usual_error
 
     def _probe_jobs(self) -> list[Job]:
@@ -106,7 +120,12 @@ class Subject:
 
 
 def import_subject(
-    course: Course, beside: Path, shards: ShardStore, device: torch.device, activity: Activity
+    course: Course,
+    beside: Path,
+    shards: ShardStore,
+    device: torch.device,
+    activity: Activity,
+    conductor: Conductor | None = None,
 ) -> tuple[ModelFacts, Subject]:
     """The run file's model as version 0."""
     settings = course.settings
@@ -114,7 +133,7 @@ def import_subject(
         settings.model.name, beside, shards, activity.doing, settings.lora, settings.training.seed
     )
     activity.doing("checking the prompts")
-    subject = Subject.prepare(course, model, shards, device)
+    subject = Subject.prepare(course, model, shards, device, conductor)
     load_start(subject.policy, model, shards)
     return model, subject
 

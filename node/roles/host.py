@@ -10,6 +10,8 @@ from ..errors import NodeError
 from ..policy.compute import Compute, cores, make_repeatable
 from ..policy.loading import quiet_libraries
 from ..policy.vllm.rig import wants_vllm
+from ..ranks.conductor import Conductor
+from ..ranks.launch import unfit_for_ranks
 from ..records import OrderKind
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
@@ -47,6 +49,8 @@ async def train(
     With `await_hands`, no work goes out until all can ask. A share run has no hands.
     """
     if settings.mode == "share":
+        if options.conductor is not None:
+            raise unfit_for_ranks("A share run's learner")
         await found_and_learn(settings, beside, home, options, activity, given)
         return
     folder, compute = Folder(home), Compute(options.device, options.threads)
@@ -62,7 +66,7 @@ async def train(
         if (role := folder.recall().role) not in (None, "trainer"):
             raise NodeError(f"{folder.path} is a {role}'s folder. Give the run its own, with --dir.")
         await stack.enter_async_context((crew := Crew(folder, activity)).mustered(len(hands)))
-        run, subject = await compute(_open, folder, course, beside, compute, activity)
+        run, subject = await compute(_open, folder, course, beside, compute, activity, options.conductor)
         with run:
             recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
             amendment = owner.amend(run, settings.model.name, settings.lora, recipe, folder.owner_key)
@@ -92,7 +96,12 @@ async def train(
 
 
 def _open(
-    folder: Folder, course: Course, beside: Path, compute: Compute, activity: Activity
+    folder: Folder,
+    course: Course,
+    beside: Path,
+    compute: Compute,
+    activity: Activity,
+    conductor: Conductor | None,
 ) -> tuple[Run, Subject]:
     """The folder's run, founded first if there is none, but only once every prompt is known to fit."""
     if folder.recall().run is not None:
@@ -103,9 +112,9 @@ def _open(
                 "have the owner admit it and come back with `rollswarm join --role trainer`."
             )
         activity.doing("checking the prompts")
-        return run, Subject.prepare(course, run.manifest.model, run.shards, compute.device)
+        return run, Subject.prepare(course, run.manifest.model, run.shards, compute.device, conductor)
     shards = folder.fresh_shards()
-    model, subject = import_subject(course, beside, shards, compute.device, activity)
+    model, subject = import_subject(course, beside, shards, compute.device, activity, conductor)
     recipe = course.recipe(subject.opening_verification(activity))
     activity.doing("signing the manifest")
     return owner.found(folder, model, shards, recipe, subject.probe()), subject
@@ -113,9 +122,10 @@ def _open(
 
 def _leftovers(run: Run, compute: Compute, options: Options, workers: int) -> Options:
     """What the trainer leaves to each local worker."""
+    ranks = options.conductor.group.launch.local_size if options.conductor else 1
     return Options(
         device=options.device,
-        threads=max((cores() - compute.threads) // max(workers, 1), 1),
+        threads=max((cores() - ranks * compute.threads) // max(workers, 1), 1),
         caps=Caps(gpu_memory=local_share(run, compute, options, workers)),
         engine=options.engine,
         tensor_parallel=options.tensor_parallel,

@@ -58,7 +58,9 @@ async def join_as_trainer(
                 await member.fetch(blob, "the model")
             activity.doing("checking the prompts")
             fitted = await compute(course.under, run.state.recipe)
-            subject = await compute(Subject.prepare, fitted, model, run.shards, compute.device)
+            subject = await compute(
+                Subject.prepare, fitted, model, run.shards, compute.device, options.conductor
+            )
             await Trainer(member, folder.identity(), subject, compute, options.caps.disk).train(
                 linger=FAREWELL_SECONDS
             )

@@ -8,6 +8,7 @@ from ...swarm.address import Address
 from ..run.needs import Caps
 
 if TYPE_CHECKING:
+    from ..ranks.conductor import Conductor
     from .member import Member
 
 MAX_NAME = 64
@@ -28,3 +29,5 @@ class Options:
     """What dashboards call this node."""
     watchers: Sequence[Callable[["Member"], None]] = ()
     """Each is called on the node's loop, once the node holds the run."""
+    conductor: "Conductor | None" = None
+    """Under torchrun, the ranks that a trainer is spread over."""

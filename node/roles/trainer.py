@@ -8,8 +8,9 @@ from ...swarm.identity import Identity
 from ..errors import NodeError, ShutOut
 from ..learn.update import Updater
 from ..policy.compute import Compute
-from ..policy.packing import Packer
 from ..policy.versions import Versions
+from ..ranks.learning import SpreadUpdater
+from ..ranks.passes import SpreadPacker
 from ..recipe import Recipe
 from ..records import Commit, CommitKind
 from ..report.metrics import stamped
@@ -47,8 +48,11 @@ class Trainer:
         self._me = identity.id
         self._compute = compute
         self._clock = clock
-        versions, self._packer = Versions(subject.policy, run), Packer(subject.policy)
-        self._updater = Updater(run, versions, self._packer, self._activity.warn)
+        versions, self._packer = Versions(subject.policy, run), subject.new_packer()
+        if isinstance(self._packer, SpreadPacker):
+            self._updater = SpreadUpdater(run, versions, self._packer, self._activity.warn)
+        else:
+            self._updater = Updater(run, versions, self._packer, self._activity.warn)
         self._updater.loss_function = subject.course.loss_function
         self._team = team = Team(member, Council(member, identity, clock), clock)
         self._intake = Intake(member, team, identity, subject, versions, self._packer, compute, clock)

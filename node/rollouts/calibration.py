@@ -4,7 +4,7 @@ import torch
 
 from ...swarm.wire import derive
 from ...verify import Evidence
-from ..policy.engine import Progress, TransformersEngine
+from ..policy.engine import Progress
 from ..policy.packing import Packer
 from ..recipe import Numerics, Sampling
 from ..records import Completion, Job, Row, pack_ids
@@ -37,8 +37,8 @@ def generate_honestly(
     packer: Packer, jobs: list[Job], numerics: Numerics, progress: Progress = lambda done, total: None
 ) -> list[tuple[Completion, ...]]:
     """As a worker would under `numerics`, with the packer's policy."""
-    with packer.policy.computing_in(DTYPES[numerics]):
-        return TransformersEngine(packer.policy).generate(jobs, progress)
+    with packer.engine(DTYPES[numerics]) as engine:
+        return engine.generate(jobs, progress)
 
 
 def honest_evidence(

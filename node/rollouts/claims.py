@@ -1,11 +1,9 @@
 """Answers that the training pass verifies, where the version that it trains is the one that sampled them."""
 
 from collections.abc import Mapping, Sequence
-
-from torch import Tensor
+from functools import partial
 
 from ...verify import Tolerance
-from ..policy.pack import Transcript
 from ..policy.packing import Packer
 from ..records import Group, rollout_of
 from .board import Delivery
@@ -20,13 +18,10 @@ class Claims:
         self.deliveries = deliveries
         self.tolerance = tolerance
         answers = [(each.loan.lease.job, each.completions) for each in deliveries.values()]
-        self._hearing = Hearing(answers, strict=tolerance)
-        self._packer = packer
-
-    def witness(self, transcript: Transcript, start: int, logits: Tensor, logprobs: Tensor) -> None:
+        self._hearing = Hearing(answers, tolerance, partial(packer.policy.timesheet.doing, "verifying"))
+        self.witness = self._hearing.witness
         """For the training pass. Raises Refuted at a completion that is not accepted."""
-        with self._packer.policy.timesheet.doing("verifying"):
-            self._hearing.witness(transcript, start, logits, logprobs)
+        self._packer = packer
 
     def findings(self) -> dict[int, Finding]:
         """Verify what the training pass had no need to run. Raises Refuted unless all are accepted."""

@@ -1,7 +1,8 @@
 """Evidence on answers, from whichever passes over their tokens: the training pass, or one of our own."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -23,7 +24,7 @@ class Refuted(Exception):
 
 
 @dataclass
-class _Case:
+class Case:
     job: Job
     row: Row
     completion: Completion
@@ -49,41 +50,66 @@ class _Case:
         self.logprobs += logprobs.cpu().numpy().astype("<f4").tobytes()
 
 
+Timed = Callable[[], AbstractContextManager[None]]
+
+
+class Docket:
+    """A witness that shows a pass's logits to the cases that they bear on."""
+
+    def __init__(
+        self, cases: Iterable[Case], strict: Tolerance | None = None, timed: Timed = nullcontext
+    ) -> None:
+        """With `strict`, raise Refuted at the first completion that is outside that tolerance."""
+        self._strict = strict
+        self._timed = timed
+        self._cases: defaultdict[Transcript, list[Case]] = defaultdict(list)
+        for case in cases:
+            self._cases[case.transcript].append(case)
+
+    def __call__(self, transcript: Transcript, start: int, logits: Tensor, logprobs: Tensor) -> None:
+        with self._timed():
+            for case in self._cases.get(transcript, ()):
+                if not (start or case.is_heard):  # The pass before ran out of memory in the middle of it.
+                    case.evidence, case.logprobs = Evidence((), ()), b""
+                if start == len(case.evidence):
+                    case.hear(logits, logprobs)
+                    self._rule(case)
+
+    def unheard(self, among: Iterable[Transcript] | None = None) -> list[Case]:
+        transcripts = self._cases if among is None else dict.fromkeys(among)
+        return [case for each in transcripts for case in self._cases.get(each, ()) if not case.is_heard]
+
+    def adopt(self, case: Case, evidence: Evidence, logprobs: bytes) -> None:
+        """What another rank of this trainer has heard of one of our cases."""
+        case.evidence, case.logprobs = evidence, logprobs
+        self._rule(case)
+
+    def _rule(self, case: Case) -> None:
+        if self._strict and case.is_heard and not judge(case.evidence, self._strict).accepted:
+            raise Refuted(case.job)
+
+
 class Hearing:
     """Of screened answers that have one version and one temperature."""
 
     def __init__(
-        self, answers: Sequence[tuple[Job, Sequence[Completion]]], strict: Tolerance | None = None
+        self,
+        answers: Sequence[tuple[Job, Sequence[Completion]]],
+        strict: Tolerance | None = None,
+        timed: Timed = nullcontext,
     ) -> None:
-        """With `strict`, raise Refuted at the first completion that is outside that tolerance."""
         self._answers = [
-            [_Case(job, *each) for each in zip(job.rows, completions, strict=True)]
+            [Case(job, *each) for each in zip(job.rows, completions, strict=True)]
             for job, completions in answers
         ]
-        self._strict = strict
-        self._cases: defaultdict[Transcript, list[_Case]] = defaultdict(list)
-        for case in (case for answer in self._answers for case in answer):
-            self._cases[case.transcript].append(case)
-
-    def witness(self, transcript: Transcript, start: int, logits: Tensor, logprobs: Tensor) -> None:
-        for case in self._cases.get(transcript, ()):
-            if not (start or case.is_heard):  # The pass before ran out of memory in the middle of it.
-                case.evidence, case.logprobs = Evidence((), ()), b""
-            if start == len(case.evidence):
-                case.hear(logits, logprobs)
-                if self._strict and case.is_heard and not judge(case.evidence, self._strict).accepted:
-                    raise Refuted(case.job)
+        self.witness = Docket((case for answer in self._answers for case in answer), strict, timed)
 
     @torch.no_grad()
     def finish(self, packer: Packer) -> list[list[tuple[Evidence, Rollout]]]:
         """Run whatever no pass has shown us yet. Gives each row of each answer."""
 
         def run() -> None:
-            unheard = {
-                each: cases[0].job
-                for each, cases in self._cases.items()
-                if not all(case.is_heard for case in cases)
-            }
+            unheard = {case.transcript: case.job for case in self.witness.unheard()}
             for pack in packer.forward(list(unheard)):
                 pack.read(unheard[pack.members[0]].temperature, witness=self.witness)
 

@@ -61,13 +61,14 @@ _ADVICE = {
     "warmup_ratio": "is not a setting. Set training.warmup_steps to that share of training.steps",
     "importance_sampling_level": 'is not a setting. For one ratio a sequence, set loss.name to "gspo"',
     "max_tool_calling_iterations": "is not a setting. Set episodes.max_turns to one more than that",
+    "fsdp fsdp_config deepspeed": "is not a setting. To shard the trainer, start it under torchrun",
     "output_dir": "is not a setting. Name the run's folder with --dir",
     "bf16 fp16": "is not a setting. Set training.precision, and verification.numerics for workers",
 }
 ADVICE = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
 
 WITHOUT_COUNTERPART = (
-    *("vllm_*", "use_vllm", "*transformers_*", "ds3_*", "deepspeed", "fsdp*", "ddp_*", "dataloader_*"),
+    *("vllm_*", "use_vllm", "*transformers_*", "ds3_*", "fsdp_*", "ddp_*", "dataloader_*"),
     *("sapo_*", "vespo_*", "*ref_model*", "entropy_coef_*", "entropy_target", "use_adaptive_entropy"),
     *("log_*", "logging_*", "report_to", "run_name", "hub_*", "push_to_hub", "save_*", "adam_*", "optim"),
     *("*_kwargs", "*_strategy", "*_eval", "*_eval_batch_size", "eval_on_start"),

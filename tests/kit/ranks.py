@@ -1,0 +1,140 @@
+"""Trainers over several ranks. As a program it is one rank: RANK SIZE PORT, and a command's arguments."""
+
+import itertools
+import os
+import socket
+import sys
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import torch
+
+from kit import machine
+from rollswarm.node.policy.versions import Versions
+from rollswarm.node.ranks.conductor import Conductor
+from rollswarm.node.ranks.group import Group
+from rollswarm.node.ranks.launch import Launch
+from rollswarm.node.ranks.learning import SpreadUpdater
+from rollswarm.node.ranks.requests import DropReference, Request
+from rollswarm.node.roles.founding import Subject
+from rollswarm.swarm.wire import Message
+
+
+class Weights(Message):
+    """Bytes of storage."""
+
+    policy: int
+    gradients: int
+    optimizer: int
+
+
+class Weigh(Request):
+    def carry_out(self, ours):
+        parameters = (getattr(each, "_local_tensor", each) for each in ours.model.policy.model.parameters())
+        return Weights(
+            policy=weight(parameters),
+            gradients=weight(each for sums in ours.gradients.values() for each in sums.values()),
+            optimizer=weight(ours.optimizer.state.values()),
+        )
+
+
+class Sabotage(Request):
+    """One pass fails in the last layer on one rank, in that direction."""
+
+    rank: int
+    backward: bool
+    at: int = 0
+    """How many passes are spared first."""
+    words: str = "can't allocate memory"
+
+    def carry_out(self, ours):
+        passes = itertools.count()
+
+        def fail(*_):
+            hook.remove()
+            raise RuntimeError(self.words)
+
+        def strike(_module, _inputs, output):
+            if next(passes) < self.at:
+                return
+            if not self.backward:
+                fail()
+            elif output.requires_grad:
+                output.register_hook(fail)
+
+        if ours.group.launch.rank == self.rank:
+            hook = ours.model.policy.model.model.layers[-1].self_attn.o_proj.register_forward_hook(strike)
+
+
+def weight(tensors):
+    return sum(
+        {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values()
+    )
+
+
+class SpreadMachine(machine.Machine):
+    """Resumes the run in `home` over a conductor's ranks."""
+
+    def __init__(self, run_file, home, conductor):
+        super().__init__(run_file, home)
+        run, course = self.run, self.subject.course
+        conductor.tell(DropReference())  # That of the last test's model.
+        self.subject = Subject.prepare(course, run.manifest.model, run.shards, machine.CPU, conductor)
+        self.versions, self.packer = Versions(self.subject.policy, run), self.subject.new_packer()
+        self.updater = SpreadUpdater(run, self.versions, self.packer, self.warnings.append)
+        self.updater.loss_function = course.loss_function
+        self.updater.settle(max(run.state.step, 0), {})
+        self.resumed_from = self.updater.replay(lambda *_: None)
+
+    def group(self, slot):
+        with (
+            self.packer.engine() as engine,
+            mock.patch.object(machine, "TransformersEngine", lambda _: engine),
+        ):
+            return super().group(slot)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def start_ranks(nodes, *arguments, size=2, first=0, port=None):
+    """What torchrun does, but with forks, and with nobody to end the rest when one dies."""
+    start = partial(nodes.start, program=(sys.executable, "-m", "kit.ranks"))
+    port = port or free_port()
+    return [start(rank, size, port, *arguments, "--threads", 1) for rank in range(first, size)]
+
+
+@contextmanager
+def conducting(nodes, size):
+    """With this process as rank 0. The others are given a run file and a folder that do not exist."""
+    port = free_port()
+    others = start_ranks(nodes, "train", "no.toml", "--dir", "nowhere", size=size, first=1, port=port)
+    with mock.patch.dict(os.environ, place(0, size, port)):
+        conductor = Conductor(Group.meet(Launch.take(), machine.CPU))
+    try:
+        yield conductor
+    finally:
+        conductor.pulses.dismiss()
+        torch.distributed.destroy_process_group()
+    for other in others:
+        other.ends()
+    assert not (nodes.folder / "nowhere").exists()
+
+
+def place(rank, size, port):
+    ranks = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
+    return (
+        ranks | sizes | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "test"}
+    )
+
+
+if __name__ == "__main__":
+    from rollswarm.cli.main import main
+
+    os.environ.update(place(*sys.argv[1:4]))
+    del sys.argv[1:4]
+    main()
