@@ -9,10 +9,13 @@ from rich.text import Text
 
 from ..node.report.activity import Activity, Doing
 from ..node.report.status import Status, Step
-from ..node.report.words import duration, printable, size, step_words
+from ..node.report.words import duration, episode_words, printable, size, source_words, step_words
 from ..node.run.chain import BY_THE_OWNER, ROLLED_BACK_TO
 from ..swarm.identity import short_id
 from .text import Steps
+
+_SOURCES_SHOWN = 4
+"""In the live view, which has one line for them."""
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -62,6 +65,13 @@ def peers_table(
     return table
 
 
+def sources_line(status: Status, most: int | None = None) -> Text:
+    """Those with the largest share first."""
+    ranked = sorted(status.sources, key=lambda each: -each.share)
+    rest = len(ranked) - len(shown := ranked[:most])
+    return plain(", ".join(map(source_words, shown)) + f", and {rest} more" * bool(rest))
+
+
 def status_view(status: Status, activity: Activity) -> RenderableType:
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim")
@@ -91,6 +101,11 @@ def status_view(status: Status, activity: Activity) -> RenderableType:
     for name, title in (("reward", "reward"), ("eval_reward", "held out")):
         if name in status.metrics:
             facts.add_row(title, f"{status.metrics[name]:.3f}")
+    if episodes := episode_words(status.metrics):
+        finished, count = (status.metrics.get(f"episodes/{name}", 0) for name in ("finished", "count"))
+        facts.add_row("episodes", ", ".join([f"{finished} of {count} finished", *episodes]))
+    if status.sources:
+        facts.add_row("sources", sources_line(status))
     return Group(facts, "", peers_table(status, activity, full_ids=True))
 
 
@@ -105,4 +120,7 @@ def live_view(activity: Activity) -> RenderableType:
         bars.add_row(ProgressBar(status.steps, status.step, 24), steps + network + unchecked)
     elapsed = Text(f"  {duration(time.monotonic() - doing.since)}", "dim")
     bars.add_row(ProgressBar(doing.total, doing.done, 24), plain(doing_line(doing)) + elapsed)
-    return bars if status is None else Group("", peers_table(status, activity, most=8), "", bars)
+    if status is None:
+        return bars
+    sources = [plain("sources: ", "dim") + sources_line(status, _SOURCES_SHOWN)] if status.sources else []
+    return Group("", peers_table(status, activity, most=8), "", *sources, bars)

@@ -97,11 +97,12 @@ async def groups(
     view: View,
     step: Annotated[int | None, Query(ge=0, le=_MOST)] = None,
     peer: Annotated[str | None, Query(max_length=128)] = None,
+    source: Annotated[str | None, Query(max_length=128)] = None,
     least: Reward = None,
     most: Reward = None,
 ) -> panels.Groups:
-    """A step's groups, or the recent steps', by worker and mean reward."""
-    return await view.archive.groups(step=step, peer=peer, least=least, most=most)
+    """A step's groups, or the recent steps', by any turn's worker, by source and by mean reward."""
+    return await view.archive.groups(step=step, peer=peer, source=source, least=least, most=most)
 
 
 @router.get("/groups/{step}/{index}", dependencies=[Depends(_may_read_rollouts)])

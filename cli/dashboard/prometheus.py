@@ -11,6 +11,13 @@ from ...node.report.panels import Alert, Condition
 from ...node.roles.vantage import Vantage
 
 _ALERTS = get_args(Alert.model_fields["kind"].annotation)
+_OF_SOURCES = {
+    "share": "Of the groups that are planned now.",
+    "top": "The hardest level that is drawn.",
+    "reward": "The mean over recent steps.",
+    "eval_reward": "The newest held-out score.",
+}
+"""A source's figures in `last_step` come and go, since not every step draws from it or examines it."""
 
 
 class Figures(Collector):
@@ -49,6 +56,10 @@ class Figures(Collector):
         yield _by("condition", GaugeMetricFamily, "peers", "Peers, trainers among them.", counts)
         raised = Counter(alert.kind for alert in now.alerts)
         yield _by("kind", GaugeMetricFamily, "alerts", "Alerts raised.", {k: raised[k] for k in _ALERTS})
+        for name, text in _OF_SOURCES.items():
+            values = ((each.name, getattr(each, name)) for each in now.sources)
+            if known := {source: value for source, value in values if value is not None}:
+                yield _by("source", GaugeMetricFamily, f"source_{name}", text, known)
         yield _by("name", GaugeMetricFamily, "last_step", "The last step's metrics.", view.status().metrics)
 
 

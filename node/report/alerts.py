@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 
 from ...swarm.identity import short_id
-from ..records import Refusal
+from ..records import Ending, Refusal
 from .conditions import CHEATING, just_credited, late_workers
+from .episode_alerts import counted, failing_environment, failing_tools, remedy_for_truncation
 from .panels import Alert, Health
 from .quorum import quorum_words
 from .scene import Scene
@@ -28,7 +29,8 @@ def alerts(scene: Scene) -> list[Alert]:
         return []
     rules = [_no_quorum, filling_disk]
     if not scene.status.paused:
-        rules += [_no_step, failing_reward, no_signal, _refusals, _late_worker]
+        rules += [_no_step, failing_reward, failing_environment, failing_tools]
+        rules += [no_signal, _refusals, _late_worker]
     return raised_by(rules, scene)
 
 
@@ -127,7 +129,12 @@ def no_signal(scene: Scene) -> Iterator[Alert]:
     if any(each.get("shared_groups") for each in steps):  # Those are never flat.
         return
     if fmean(each.get("truncated_share", 0) for each in steps) > 0.5:
-        remedy = "Most completions are cut off, so raise sampling.max_tokens."
+        remedy = remedy_for_truncation(steps, scene.recipe.sampling.group_size)
+    elif any(each.difficulty for each in scene.recipe.sources):
+        remedy = (
+            "The levels may be too hard or too easy: widen the sources' difficulty, give partial credit, "
+            "or see that curriculum.raise_at and lower_at suit the rewards."
+        )
     else:
         remedy = (
             "The tasks may be too hard or too easy: change them, give partial credit, "
@@ -148,11 +155,15 @@ def no_signal(scene: Scene) -> Iterator[Alert]:
 
 def failing_reward(scene: Scene) -> Iterator[Alert]:
     steps = [each.metrics for each in steps_of(scene)[-REWARD_STEPS:]]
-    failures = sum(each.get("reward_failures", 0) for each in steps)
-    unscored = sum(each.get("invalid_rewards", 0) for each in steps)
+
+    def own(name: str) -> list[float]:
+        """Both figures count an environment's failures too, and those have an alert of their own."""
+        return [max(each.get(name, 0) - counted([each], Ending.ENVIRONMENT_FAILED), 0) for each in steps]
+
+    failures, unscored = sum(own("reward_failures")), sum(own("invalid_rewards"))
     rollouts = sum(each.get("groups", 0) for each in steps) * scene.recipe.sampling.group_size
     share = min(unscored / rollouts, 1.0) if rollouts else 0.0
-    is_steady = sum(bool(each.get("reward_failures")) for each in steps) > 1
+    is_steady = sum(map(bool, own("reward_failures"))) > 1
     if is_steady or share >= UNSCORED_SHARE:
         failed = f"failed on {failures:,.0f} group(s)" if failures else "gave no valid score"
         whose = "learner's" if scene.learner else "trainer's"

@@ -6,6 +6,7 @@ from . import alerts, share_alerts
 from .panels import Overview, Sharing, Viewer
 from .scene import Scene
 from .series import Totals
+from .sources import source_rows
 from .tempo import seconds_a_step, seconds_since_step
 
 
@@ -40,6 +41,8 @@ def overview(scene: Scene, totals: Totals, viewer: Viewer) -> Overview:
         rejected=dict(rejected),
         patch_bytes=totals.patch_bytes,
         bytes_saved=totals.bytes_saved,
+        sources=source_rows(status.sources, scene.recent, totals.examined),
+        has_episodes=any("episodes/count" in each.metrics for each in scene.recent),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from ..recipe import Accept
+from ..records import Ending
 
 
 class Panel(BaseModel):
@@ -36,6 +37,8 @@ class Alert(Panel):
         "no_quorum",
         "no_signal",
         "failing_reward",
+        "failing_tools",
+        "failing_environment",
         "refusals",
         "late_worker",
         "filling_disk",
@@ -69,6 +72,21 @@ class Sharing(Panel):
     shared_groups: int
 
 
+class SourceRow(Panel):
+    name: str
+    weight: float
+    share: float
+    """Of the groups that are planned now: its part of the weights, as any bandit tilts them."""
+    levels: tuple[int, int] | None
+    """Its lowest level and its highest."""
+    top: int | None
+    """The hardest that is drawn now."""
+    reward: float | None
+    """Like `flat_share`, over its groups of the last 32 steps, or of those since a rollback."""
+    flat_share: float | None
+    eval_reward: float | None
+
+
 class Overview(Panel):
     run_id: str
     model: str
@@ -100,6 +118,10 @@ class Overview(Panel):
     """Of every patch so far."""
     bytes_saved: int
     """For each worker, against downloading every version whole."""
+    sources: list[SourceRow]
+    """Empty if the run has one source, with no levels."""
+    has_episodes: bool
+    """Whether a recent step had any. Then each turn of a group counts as one in `accepted`."""
 
 
 class Line(Panel):
@@ -111,7 +133,8 @@ class Series(Panel):
     stride: int
     """How many steps each point is the mean of."""
     lines: dict[str, Line]
-    """By the keys of metrics.jsonl, with `patch_bytes` and `tokens_per_second`."""
+    """By the keys of metrics.jsonl, and `patch_bytes`, `tokens_per_second`, `sources/NAME/share` of the
+    groups, and `per_episode/NAME` for each count in `episodes/NAME`."""
     rollbacks: dict[int, int]
     """The step that each rollback made, and the step whose weights it has."""
 
@@ -258,6 +281,12 @@ class GroupRow(Panel):
     use: Literal["learned", "flat", "replaced", "left_out"]
     is_shared: bool
     """Whether another learner wrote it. Then `worker` and `version` are that sender's."""
+    workers: list[str]
+    """All who wrote a turn of it. `worker` wrote the last."""
+    source: str
+    difficulty: int | None
+    turns: int | None
+    """Of its longest episode, if it has episodes."""
 
 
 class Groups(Panel):
@@ -281,13 +310,47 @@ class Token(Panel):
     """Whether its evidence is outside the tolerances."""
 
 
+class Move(Panel):
+    """One turn of one episode."""
+
+    turn: int
+    """From 0."""
+    given: str
+    """What the model read before it, and did not write in this turn. The first turn follows the prompt."""
+    tokens: int
+    """How many of its sample's are this turn's."""
+
+
+class Outcome(Panel):
+    ending: Ending | None
+    tool_calls: int
+    tool_failures: int
+    tool_timeouts: int
+    """These are among the failures."""
+
+
 class Sample(Panel):
+    index: int
+    """Its place in its group."""
     text: str
     tokens: list[Token]
+    """Like `text`, only what was sampled, and of every turn."""
+    moves: list[Move] = []
+    """Of an episode. As evidence for a ban, only the turn that was judged, with the earlier ones as given."""
+    outcome: Outcome | None = None
     stopped: bool
     reward: float | None
     scores: dict[str, float | None]
     """Each reward function's, before its weight."""
+
+
+class TurnRow(Panel):
+    turn: int
+    worker: str
+    rollouts: int
+    """How many episodes were still going on."""
+    logit_error: float | None
+    least_lead: float | None
 
 
 class Transcript(Panel):
@@ -295,8 +358,13 @@ class Transcript(Panel):
     index: int
     worker: str
     version: int
+    source: str | None
+    """None unless the run has a mix."""
+    difficulty: int | None
     prompt: str
     samples: list[Sample]
+    turns: list[TurnRow]
+    """Those of episodes, each with a proof of its own. The figures below are the worst of them."""
     verdict: str
     """`accepted`; `unverified` for a shared group that was taken unchecked; or a refusal's reason."""
     is_shared: bool = False

@@ -10,6 +10,7 @@ from ..records import Commit, CommitKind
 from ..run.chain import ROLLED_BACK_TO
 from ..run.folder import Run
 from ..run.manifest import ModelFacts
+from .sources import Source, sources_of
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Status:
     mode: Literal["joint", "share"] = "joint"
     """In a share run, all this is of one learner's chain, and that learner is the first of the peers."""
     accept: Accept = "verified"
+    sources: Sequence[Source] = ()
+    """Those of a mix, or a lone one that has levels."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -122,6 +125,7 @@ class Status:
             peers=peers,
             mode="share" if share else "joint",
             accept=share.accept if share else "verified",
+            sources=sources_of(state),
         )
 
 

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..recipe import Accept, Verification
+from ..recipe import LONE, Accept, Verification
 from ..records import (
     Answer,
     Batch,
@@ -17,18 +17,23 @@ from ..records import (
     Lease,
     Offer,
     Refusal,
+    Rollout,
+    Slot,
     Trace,
     unpack_floats,
     unpack_halves,
     unpack_ids,
 )
-from .panels import GroupRow, Sample, Token, Transcript
+from .panels import GroupRow, Move, Outcome, Sample, Token, Transcript, TurnRow
 from .spelling import Spelling
 
 MAX_TOKENS = 1 << 15
 """That one reply shows singly. Past its share of them, the rest of a completion is one piece of text."""
 _PROMPT_END = 200
 _NO_TRACE = Trace(errors=b"", leads=b"")
+
+_Evidence = tuple[bytes, Trace]
+"""On one completion: the worker's proof, and what the verifier saw."""
 
 
 def is_shown(group: Group) -> bool:
@@ -52,6 +57,10 @@ def rows_of(batch: Batch, spelling: Spelling) -> list[GroupRow]:
             reward=_finite(sum(each / len(valid) for each in valid)) if valid else None,
             use="left_out" if is_left_out else use,
             is_shared=group.offer is not None,
+            workers=list(dict.fromkeys(group.workers)),
+            source=group.slot.source,
+            difficulty=group.slot.difficulty,
+            turns=len(group.turns) if group.rollouts[0].episode else None,
         )
 
     return [row(group) for group in batch.groups if is_shown(group)]
@@ -66,32 +75,48 @@ class Transcriber:
 
     def accepted(self, group: Group) -> Transcript:
         """A shared group's proof is of the sender's tokens, so none of it belongs beside ours."""
-        turn, samples = None if group.offer else group.turns[-1], []
-        completions = Answer.decode(turn.answer.body).completions if turn else ()
-        proofs = [each.proof for each in completions] if turn else itertools.repeat(b"")
-        for at, (rollout, proof) in enumerate(zip(group.rollouts, proofs, strict=False)):
+        turns, samples = () if group.offer else group.turns, []
+        # A turn has a row for each episode that reached it, in order, so each rollout takes the next.
+        evidence = [_evidence_in(turn) for turn in turns]
+        for at, rollout in enumerate(group.rollouts):
             kept = rollout.kept
-            said = kept.segments[-1]
-            tokens = self._tokens(
-                Completion(tokens=said.tokens, proof=proof),
-                _trace(turn, at) if turn else _NO_TRACE,
-                said.behaviour_logprobs or b"",
-                MAX_TOKENS // len(group.rollouts),
-                is_accused=False,
+            tokens, moves = self._moves(kept, evidence, MAX_TOKENS // len(group.rollouts))
+            samples.append(
+                Sample(
+                    index=at,
+                    text=_joined(tokens),
+                    tokens=tokens,
+                    moves=moves if kept.episode else [],
+                    outcome=kept.episode and Outcome.model_validate(kept.episode, from_attributes=True),
+                    stopped=kept.stopped,
+                    reward=rollout.reward,
+                    scores={name: values[at] for name, values in group.scores.items() if at < len(values)},
+                )
             )
-            scores = {name: values[at] for name, values in group.scores.items() if at < len(values)}
-            samples.append(_sample(tokens, kept.stopped, rollout.reward, scores))
+        rows = [
+            TurnRow(
+                turn=number,
+                worker=turn.answer.signer,
+                rollouts=sum(len(each.moves) > number for each in samples),
+                logit_error=turn.logit_error,
+                least_lead=turn.least_lead,
+            )
+            for number, turn in enumerate(turns)
+        ]
         return Transcript(
             step=group.slot.step,
             index=group.slot.index,
             worker=group.worker,
             version=_version_of(group),
+            source=_source_of(group.slot),
+            difficulty=group.slot.difficulty,
             prompt=self.spelling.text(_prompt_of(group)),
             samples=samples,
-            verdict="accepted" if turn or self.accept == "verified" else "unverified",
-            is_shared=turn is None,
-            logit_error=turn.logit_error if turn else None,
-            least_lead=turn.least_lead if turn else None,
+            turns=rows if group.rollouts[0].episode else [],
+            verdict="accepted" if turns or self.accept == "verified" else "unverified",
+            is_shared=not turns,
+            logit_error=max((each.logit_error for each in turns), default=None),
+            least_lead=min((each.least_lead for each in turns), default=None),
             tolerances=self._tolerances,
         )
 
@@ -102,29 +127,70 @@ class Transcriber:
             for exhibit, refusal in zip(dossier.exhibits, refusals, strict=False)
         ]
 
+    def _moves(
+        self, rollout: Rollout, evidence: Sequence[Iterator[_Evidence]], most: int
+    ) -> tuple[list[Token], list[Move]]:
+        tokens, moves, segments = list[Token](), list[Move](), rollout.segments
+        for turn, (given, said) in enumerate(zip(segments[::2], segments[1::2], strict=False)):
+            proof, trace = next(evidence[turn] if turn < len(evidence) else iter(()), (b"", _NO_TRACE))
+            completion, room = Completion(tokens=said.tokens, proof=proof), max(most - len(tokens), 0)
+            own = self._tokens(completion, trace, said.behaviour_logprobs or b"", room, is_accused=False)
+            observation = self.spelling.text(unpack_ids(given.tokens)) if turn else ""
+            tokens += own
+            moves.append(Move(turn=turn, given=observation, tokens=len(own)))
+        return tokens, moves
+
     def _exhibit(self, exhibit: Exhibit, refusal: Refusal | None, most: int) -> Transcript:
         """Its answer may be malformed in any way."""
         lease, answer = Lease.decode(exhibit.lease.body), Answer.decode(exhibit.answer.body)
         job, samples = lease.job, []
+        prompt, pasts = self._opening(lease)
         for at, (row, completion) in enumerate(zip(job.rows, answer.completions, strict=False)):
             said = Completion(tokens=completion.tokens[: 4 * row.limit], proof=completion.proof)
             tokens = self._tokens(said, _trace(exhibit, at), b"", most // len(job.rows), is_accused=True)
-            stopped = any(last in job.stop_ids for last in unpack_ids(said.tokens)[-1:])
-            samples.append(_sample(tokens, stopped, None, {}))
+            samples.append(
+                Sample(
+                    index=row.sample,
+                    text=_joined(tokens),
+                    tokens=tokens,
+                    moves=[Move(turn=lease.turn, given=pasts[at], tokens=len(tokens))] if lease.turn else [],
+                    stopped=any(last in job.stop_ids for last in unpack_ids(said.tokens)[-1:]),
+                    reward=None,
+                    scores={},
+                )
+            )
         errors = [fmean(unpack_halves(each.errors) or [0]) for each in exhibit.traces]
         leads = [lead for each in exhibit.traces for lead in unpack_halves(each.leads)]
+        judged = TurnRow(
+            turn=lease.turn,
+            worker=lease.worker,
+            rollouts=len(job.rows),
+            logit_error=_finite(max(errors, default=None), 3),
+            least_lead=_finite(min(leads, default=None), 3),
+        )
         return Transcript(
             step=lease.slot.step,
             index=lease.slot.index,
             worker=lease.worker,
             version=lease.slot.version,
-            prompt=self.spelling.text(unpack_ids(job.rows[0].prompt)),
+            source=_source_of(lease.slot),
+            difficulty=lease.slot.difficulty,
+            prompt=prompt,
             samples=samples,
+            turns=[judged] if lease.turn else [],
             verdict=refusal.value if refusal else "accepted",
-            logit_error=_finite(max(errors, default=None), 3),
-            least_lead=_finite(min(leads, default=None), 3),
+            logit_error=judged.logit_error,
+            least_lead=judged.least_lead,
             tolerances=self._tolerances,
         )
+
+    def _opening(self, lease: Lease) -> tuple[str, list[str]]:
+        """The lines that all its rows begin with, and the rest of each. A lease marks no turns."""
+        rows = lease.job.rows if lease.turn else lease.job.rows[:1]
+        texts = [self.spelling.text(unpack_ids(row.prompt)) for row in rows]
+        columns = zip(*(each.splitlines(keepends=True) for each in texts), strict=False)
+        shared = "".join(lines[0] for lines in itertools.takewhile(lambda each: len({*each}) == 1, columns))
+        return shared, [each.removeprefix(shared) for each in texts]
 
     def _tokens(
         self, said: Completion, trace: Trace, logprobs: bytes, most: int, *, is_accused: bool
@@ -159,11 +225,17 @@ class Transcriber:
         return self.verification.model_dump(exclude={"numerics"})
 
 
-def _sample(
-    tokens: list[Token], stopped: bool, reward: float | None, scores: dict[str, float | None]
-) -> Sample:
-    text = "".join(each.text for each in tokens)
-    return Sample(text=text, tokens=tokens, stopped=stopped, reward=reward, scores=scores)
+def _evidence_in(turn: Exhibit) -> Iterator[_Evidence]:
+    completions = Answer.decode(turn.answer.body).completions
+    return ((each.proof, _trace(turn, at)) for at, each in enumerate(completions))
+
+
+def _joined(tokens: Sequence[Token]) -> str:
+    return "".join(each.text for each in tokens)
+
+
+def _source_of(slot: Slot) -> str | None:
+    return None if slot.source == LONE else slot.source
 
 
 def _version_of(group: Group) -> int:
@@ -171,7 +243,7 @@ def _version_of(group: Group) -> int:
 
 
 def _prompt_of(group: Group) -> Sequence[int]:
-    return unpack_ids(b"".join(each.tokens for each in group.rollouts[0].segments[:-1]))
+    return unpack_ids(b"".join(each.tokens for each in group.rollouts[0].segments[:1]))
 
 
 def _trace(exhibit: Exhibit, at: int) -> Trace:

@@ -1,5 +1,9 @@
 """Words and figures for a terminal or a notebook."""
 
+from collections.abc import Mapping
+
+from ..records import Ending
+from .sources import Source
 from .status import Status, Step
 
 
@@ -28,6 +32,27 @@ def columns(rows: list[list[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
+def episode_words(metrics: Mapping[str, float]) -> list[str]:
+    """How a step's episodes went. Nothing, if it had none."""
+    if "episodes/turns" not in metrics:
+        return []
+    calls, failures, broken = (
+        metrics.get(f"episodes/{name}", 0)
+        for name in ("tool_calls", "tool_failures", Ending.ENVIRONMENT_FAILED)
+    )
+    parts = [f"{metrics['episodes/turns']:.1f} turns"]
+    if calls:
+        parts.append(f"{failures} of {calls} tool calls failed" if failures else f"{calls} tool call(s)")
+    if broken:
+        parts.append(f"{broken} environment(s) failed")
+    return parts
+
+
+def source_words(source: Source) -> str:
+    level = f" to level {source.top} of {source.levels[1]}" if source.levels else ""
+    return f"{source.name} {source.share:.0%}{level}"
+
+
 def step_words(step: Step, status: Status | None) -> tuple[str, str]:
     """Which step it is, and how it went."""
     metrics, parts = step.metrics, []
@@ -40,8 +65,11 @@ def step_words(step: Step, status: Status | None) -> tuple[str, str]:
         parts.append("all groups flat: no rewards differed within a group, so nothing was learned")
     elif step.step:
         parts.append(f"flat {metrics.get('flat_share', 0):4.0%}")
-        parts.append(f"truncated {metrics.get('truncated_share', 0):4.0%}")
+        # An episode that ran out of turns is among these, though no reply of its was cut off.
+        cut = "unfinished" if "episodes/count" in metrics else "truncated"
+        parts.append(f"{cut} {metrics.get('truncated_share', 0):4.0%}")
         parts.append(f"patch {size(step.patch_bytes):>7}")
+    parts += episode_words(metrics)
     if "shared_groups" in metrics:
         parts.append(f"{metrics['shared_groups']} shared")
     if metrics.get("refills"):

@@ -12,6 +12,7 @@ from ...swarm.errors import BadMessage, SwarmError
 from ...swarm.shards import Blob, MissingShard, on_disk
 from ...swarm.wire import MIB
 from ..errors import NodeError
+from ..recipe import LONE
 from ..records import Batch, Commit, CommitKind, Dossier
 from ..report import sittings
 from ..report.panels import GroupRow, Groups, HeldOut, Transcript, Transcripts
@@ -23,7 +24,7 @@ from ..run.folder import Run
 
 MAX_ROWS, MAX_ROWS_OF_A_STEP = 200, 2000
 MAX_SEARCHED = 64
-"""Steps whose groups one search reads. For one worker's, they are chosen among the last `MAX_LOOKED_BACK`."""
+"""Steps whose groups one search reads. For a worker or source, they are among the last `MAX_LOOKED_BACK`."""
 MAX_LOOKED_BACK = 512
 MAX_SEARCHED_BYTES = 64 * MIB
 MAX_BLOB = 128 * MIB
@@ -57,19 +58,21 @@ class Archive:
         *,
         step: int | None = None,
         peer: str | None = None,
+        source: str | None = None,
         least: float | None = None,
         most: float | None = None,
     ) -> Groups:
-        """Of `step`, or of the recent steps, the newest first. `peer` is a worker's id, or part of one."""
+        """Of `step`, or of the recent steps, the newest first. `peer` is in the id of any turn's worker."""
 
         def fits(row: GroupRow) -> bool:
             is_high = least is None or (row.reward is not None and row.reward >= least)
             is_low = most is None or (row.reward is not None and row.reward <= most)
-            return is_high and is_low and worker in row.worker
+            is_theirs = any(worker in each for each in row.workers)
+            return is_high and is_low and is_theirs and (not source or source == row.source)
 
         worker, deadline = (peer or "").strip("… "), time.monotonic() + PATIENCE
         try:
-            commits = await self._aside(self._to_search, step, worker)
+            commits = await self._aside(self._to_search, step, worker, source)
         except Unavailable as error:
             return Groups(groups=[], steps=[], note=str(error))
         spelling = await self._spell(deadline)
@@ -137,24 +140,23 @@ class Archive:
             raise Unavailable(f"Step {step} is {what}, and has no groups.")
         return commit
 
-    def _to_search(self, step: int | None, worker: str) -> list[Commit]:
+    def _to_search(self, step: int | None, worker: str, source: str | None) -> list[Commit]:
         if step is not None:
             return [self._commit_of(step)]
         kept = self._run.state.recipe.training.keep_rollouts
         recent = self._run.ledger.recent(
-            min(MAX_LOOKED_BACK if worker else MAX_SEARCHED, kept), CommitKind.TRAIN
+            min(MAX_LOOKED_BACK if worker or source else MAX_SEARCHED, kept), CommitKind.TRAIN
         )
         chosen, room = list[Commit](), MAX_SEARCHED_BYTES
         for commit in reversed(recent):
-            credited = (each.peer for each in commit.contributions if each.accepted)
-            if commit.batch and room > 0 and (not worker or any(worker in each for each in credited)):
+            if commit.batch and room > 0 and _may_hold(commit, worker, source):
                 chosen.append(commit)
                 room -= commit.batch.size
         if not chosen:
-            is_idle = worker and recent
+            whose = " and ".join(word for word, wish in (("peer", worker), ("source", source)) if wish)
             raise Unavailable(
-                f"No group of that peer was trained on since step {recent[0].step}."
-                if is_idle
+                f"No group of that {whose} was trained on since step {recent[0].step}."
+                if whose and recent
                 else "No step has been trained yet."
             )
         return chosen[:MAX_SEARCHED]
@@ -226,3 +228,10 @@ class Archive:
 
     async def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+
+def _may_hold(commit: Commit, worker: str, source: str | None) -> bool:
+    """By the commit alone, so that its batch need not be read. A lone source may have no figures there."""
+    credited = (each.peer for each in commit.contributions if each.accepted)
+    has_source = not source or source == LONE or f"sources/{source}/groups" in commit.metrics
+    return has_source and (not worker or any(worker in each for each in credited))

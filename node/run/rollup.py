@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from ..recipe import MAX_SOURCES
 from ..records import CommitKind
 
 FINEST = 4
 """Shorter spans are read from the commits."""
-MAX_NAMES = 96
+MAX_NAMES = 112
+MAX_SOURCE_NAMES = 5 * MAX_SOURCES
+"""Sources have room of their own, so that a large mix and many rewards do not crowd each other out."""
 _LARGEST = 1e100
 """So that no sum overflows."""
 
@@ -115,4 +118,6 @@ def _bounded(sums: Sums) -> Sums:
     if len(sums) <= MAX_NAMES:
         return sums
     names = sorted(sums, key=lambda name: (name.startswith("logged/"), "/" in name, name))
-    return {name: sums[name] for name in names[:MAX_NAMES]}
+    of_sources = [name for name in names if name.startswith("sources/")]
+    others = [name for name in names if not name.startswith("sources/")]
+    return {name: sums[name] for name in (*others[:MAX_NAMES], *of_sources[:MAX_SOURCE_NAMES])}

@@ -3,9 +3,10 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from rollswarm.cli.views import live_view, status_view
+from rollswarm.cli.views import live_view, status_view, step_line
 from rollswarm.node.report.activity import Activity
-from rollswarm.node.report.status import Peer, Status
+from rollswarm.node.report.sources import Source
+from rollswarm.node.report.status import Peer, Status, Step
 
 HOSTILE = "[red]\x1b[2J\u202e"
 STATUS = Status(
@@ -41,6 +42,25 @@ def test_a_peers_markup_and_escapes_stay_text():
     activity.doing(HOSTILE)
     text = shown(status_view(STATUS, activity)) + shown(live_view(activity))
     assert text.count(r"[red]\x1b[2J\u202e") == 3 and "\x1b" not in text
+
+
+def test_episodes_and_sources_get_a_line_only_in_a_run_that_has_them():
+    def screens(status):
+        activity.status, step = status, Step(3, "cd", 1, (), status.metrics)
+        views = status_view(status, activity), live_view(activity), step_line(step, status)
+        return [" ".join(shown(each).split()) for each in views]
+
+    activity = Activity()
+    counts = {"count": 8, "finished": 6, "turns": 2.5, "tool_calls": 9, "tool_failures": 2}
+    metrics = {f"episodes/{name}": each for name, each in counts.items()} | {"truncated_share": 0.25}
+    sources = [*(Source(f"s{each}", 1, 0.1) for each in range(5)), Source("sums", 5, 0.5, (1, 4), 2)]
+    status, live, step = screens(replace(STATUS, metrics=metrics, sources=sources))
+    assert "episodes 6 of 8 finished, 2.5 turns, 2 of 9 tool calls failed" in status and "s4 10%" in status
+    assert "sources: sums 50% to level 2 of 4, s0 10%, s1 10%, s2 10%, and 2 more" in live
+    assert "unfinished 25%" in step and "2.5 turns" in step
+    assert not any(
+        word in "".join(screens(STATUS)) for word in ("episodes", "sources", "turns", "unfinished")
+    )
 
 
 def test_a_learner_that_checks_no_proofs_says_so_on_every_screen():

@@ -146,7 +146,20 @@ def test_addresses_and_a_nodes_own_words_are_for_the_private_view_only():
     assert len(found := alerts(live)) == 2 and "192.0.2.1" not in f"{found}{health(live, found)}"
 
 
+def played(figures=(), **counts):
+    """Steps in which all 16 rollouts were episodes."""
+    return steps(
+        **{f"episodes/{name}": each for name, each in {"count": 16, **counts}.items()}, **dict(figures)
+    )
+
+
+BROKEN = played({"reward_failures": 1, "invalid_rewards": 3}, environment_failed=3)
 TROUBLES = {
+    "failing_environment": ("troubled", lambda **status: scene(recent=BROKEN, **status)),
+    "failing_tools": (
+        "troubled",
+        lambda **status: scene(recent=played(tool_calls=4, tool_failures=3), **status),
+    ),
     "no_step": ("stalled", lambda **status: scene(report(seen(), waited=31), **status)),
     "no_quorum": ("stalled", lambda **status: scene(report(seen(), has_quorum=False, waited=99), **status)),
     "no_signal": ("troubled", lambda **status: scene(recent=steps(flat_share=1), **status)),
@@ -169,6 +182,41 @@ def test_each_trouble_raises_its_own_alert_unless_a_pause_or_the_end_makes_it_mo
     assert verdict(troubled()) == (state, [kind])
     assert verdict(troubled(paused=True))[1] == [kind] * (kind in ("no_quorum", "filling_disk"))
     assert verdict(troubled(finished=True)) == ("finished", [])
+
+
+@pytest.mark.parametrize(
+    ("counts", "remedy"),
+    [
+        ({"tool_calls": 4, "tool_failures": 2}, None),
+        ({"tool_calls": 3, "tool_failures": 3}, None),
+        ({"tool_calls": 9, "tool_failures": 5, "tool_timeouts": 2}, "docstring"),
+        ({"tool_calls": 9, "tool_failures": 5, "tool_timeouts": 3}, "episodes.timeout"),
+    ],
+)
+def test_tools_raise_an_alert_only_if_most_of_enough_calls_fail(counts, remedy):
+    found = alerts(scene(recent=played(**counts)))
+    assert [remedy in each.remedy for each in found] == [True] * bool(remedy)
+
+
+def test_a_reward_that_fails_beside_an_environment_is_blamed_for_its_own_part():
+    both = played({"reward_failures": 2, "invalid_rewards": 12}, environment_failed=8)
+    environment, reward = alerts(scene(recent=both))
+    assert (environment.kind, environment.severity) == ("failing_environment", "critical")
+    assert (reward.kind, reward.severity) == ("failing_reward", "warning") and "25%" in reward.text
+
+
+@pytest.mark.parametrize(
+    ("counts", "remedy"),
+    [
+        ({"turn_limit": 12}, "raise episodes.max_turns"),
+        ({"turn_limit": 4, "context_limit": 9}, "lower episodes.max_observation"),
+        ({"tool_failed": 12}, "episodes.on_tool_failure"),
+        ({"turn_limit": 4, "finished": 12}, "raise sampling.max_tokens"),
+    ],
+)
+def test_flat_groups_of_unfinished_episodes_get_the_remedy_for_what_ended_most(counts, remedy):
+    [alert] = alerts(scene(recent=played({"flat_share": 1, "truncated_share": 1}, **counts)))
+    assert alert.kind == "no_signal" and remedy in alert.remedy
 
 
 def test_health_without_alerts():

@@ -8,6 +8,7 @@ import pytest
 
 from kit.long_ledger import write_long_ledger
 from kit.runs import NOTHING, OWNER, TRAINER, commit, manifest
+from rollswarm.node.recipe import MAX_SOURCES
 from rollswarm.node.records import CommitKind, Order, OrderKind
 from rollswarm.node.report.panels import Line
 from rollswarm.node.report.series import Totals, series, totals
@@ -92,7 +93,7 @@ def test_a_rare_figure_keeps_its_true_steps_and_a_rollback_is_marked(run):
 def test_the_totals_pass_over_steps_that_were_rolled_back(run):
     def train(until):
         for step in range(run.state.step + 1, until + 1):
-            examined = {"eval_reward": step / 100} if step % 5 == 0 else {}
+            examined = {"eval_reward": step / 100, "sources/a/eval_reward": step} if step % 5 == 0 else {}
             commit(run, metrics=({"reward": step / 10} if step else {}) | examined)
         return totals(run).reward, totals(run).eval_reward
 
@@ -104,7 +105,7 @@ def test_the_totals_pass_over_steps_that_were_rolled_back(run):
     assert train(until=16) == (1.6, 0.15)
     assert roll_back(7) == (0.7, 0.05)
     assert train(until=19) == (1.9, 0.05)
-    assert roll_back(11) == (1.1, 0.1)
+    assert roll_back(11) == (1.1, 0.1) and totals(run).examined == {"sources/a/eval_reward": 10}
     assert roll_back(18) == (1.8, 0.05)
     assert roll_back(0) == (None, 0.0)
     assert train(until=25) == (2.5, 0.25)
@@ -117,6 +118,25 @@ def test_a_flood_of_names_or_huge_values_spoils_no_other_line(run):
     lines = series(run, 4).lines
     assert len(lines) == MAX_NAMES and "huge" not in lines
     assert (lines["reward"].values, lines["rewards/z"].values) == ([0.5] * 4, [0.25] * 4)
+
+
+def test_the_largest_mix_keeps_all_its_lines_beside_the_most_rewards(run):
+    figures = ("groups", "reward", "flat_share", "difficulty", "eval_reward")
+    names = {f"sources/s{each}/{name}" for each in range(MAX_SOURCES) for name in figures}
+    names |= {"time/learning", "episodes/turns", *(f"rewards/{each}" for each in range(65))}
+    for _ in range(8):
+        commit(run, metrics=dict.fromkeys([*names, *(f"logged/{each}" for each in range(100))], 1.0))
+    assert names <= series(run, 2).lines.keys()
+
+
+def test_shares_are_of_totals_and_count_the_steps_that_drew_nothing_from_a_source(run):
+    rare = {"sources/rare/groups": 2, "episodes/count": 8, "episodes/finished": 8}
+    for step in range(8):
+        usual = {"episodes/count": 24, "episodes/finished": 0} if step == 0 else {}
+        commit(run, metrics={"groups": 4} | (rare if step == 1 else usual))
+    lines = series(run, 2).lines
+    assert lines["sources/rare/share"] == Line(steps=[1, 5], values=[2 / 16, 0])
+    assert lines["per_episode/finished"].values == [8 / 32]
 
 
 @pytest.mark.parametrize("kept", [6, 7, 8])

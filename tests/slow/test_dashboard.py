@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from kit.dashboards import Site, chromium, counts
+from kit.mixed_run import write_mix
 from kit.nodes import hashes, metrics, wait_for
 from kit.runs import REWARDS, write_run
 from rollswarm.node.records import CommitKind
@@ -90,6 +91,7 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
         drawn = page.evaluate(POINTS)
         wait_for(lambda: page.evaluate(POINTS) >= drawn + 2, "the chart to advance")
         assert site.token not in page.url
+        assert page.locator(".sources, [data-chart^=source], [data-chart=endings]").count() == 0
 
         owner.open("peers")
         for worker in (ann, bob, doomed):
@@ -197,9 +199,11 @@ def strangers_only_look(browser, by_invite, owners, worker, folder):
     tab.close()
 
 
-def test_a_finished_runs_folder_has_every_page(nodes, tmp_path, model_folder):
+def test_a_finished_mixed_runs_folder_has_every_page_with_its_sources_and_episodes(
+    nodes, tmp_path, model_folder
+):
     home = tmp_path / "trainer"
-    nodes.train(write(tmp_path / "run", model_folder, 3), home, workers=1).ends()
+    nodes.train(write_mix(tmp_path / "run", model_folder, 3), home, workers=1).ends()
     site = Site(nodes.start("dashboard", home, "--port", 0))
     assert counts(site.peers().values()) == counts(nodes.status(home)["peers"])
     assert site.ask("/healthz")[0] == 200 and len(site.get("groups")["groups"]) == 12
@@ -220,7 +224,48 @@ def test_a_finished_runs_folder_has_every_page(nodes, tmp_path, model_folder):
         tab.page.route("**/api/v1/groups/1/0", lambda route: route.fulfill(status=429, json={}), times=1)
         tab.page.evaluate("location.hash = '#/rollouts?group=1-0'")
         expect(tab.page.locator(".transcript")).to_be_attached()
+        episodes_are_shown_turn_by_turn(tab, site)
+        sources_are_listed_and_charted(tab, site, metrics(home))
         tab.close()
+
+
+def episodes_are_shown_turn_by_turn(tab, site):
+    page, rows = tab.open("rollouts"), site.get("groups?source=climb")["groups"]
+    page.get_by_label("Source").select_option("climb")
+    expect(page.locator("tr[data-group]")).to_have_count(len(rows))
+    group = "{step}/{index}".format(**max(rows, key=lambda each: each["turns"]))
+    page.locator(f"tr[data-group='{group}'] a").first.press("Enter")
+    longest = max(site.get(f"groups/{group}")["samples"], key=lambda each: len(each["moves"]))
+    episode = page.locator(".samples > li").nth(longest["index"])
+    expect(episode.locator("[data-turn]")).to_have_count(turns := len(longest["moves"]))
+    expect(episode.locator(".given")).to_have_count(turns - 1)
+    expect(episode.locator("summary")).to_contain_text(longest["outcome"]["ending"].replace("_", " "))
+    episode.get_by_role("group", name="Tokens").press("End")
+    expect(episode.locator(f"[data-turn='{turns - 1}'] .current")).to_be_attached()
+    tab.shows_markup_as_text()
+    page.evaluate("location.hash = '#/rollouts?view=held-out'")
+    expect(page.locator(".sittings .given").first).to_contain_text("to go")
+    tab.shows_markup_as_text()
+
+
+def sources_are_listed_and_charted(tab, site, steps):
+    page, overview = tab.open("overview"), site.get("overview")
+    held_out = page.locator("[data-source=say] [data-column=eval_reward]").get_attribute("data-value")
+    assert float(held_out) == steps[-1]["sources/say/eval_reward"]
+    for chart in ("source_share", "source_eval_reward", "source_difficulty", "endings"):
+        expect(page.locator(f"[data-chart={chart}]")).to_be_attached()
+    assert page.locator("[data-chart=tools]").count() == 0
+
+    climb, say = overview["sources"]
+    others = [climb | {"name": f"{each:032}", "weight": 1.5} for each in range(30)]
+    page.route(
+        "**/v1/overview", lambda route: route.fulfill(json=overview | {"sources": [climb, say, *others]})
+    )
+    legend = page.locator("figure:has([data-chart=source_share]) .legend bdi")
+    expect(legend).to_have_text(["climb"])
+    tab.press("Chart say")
+    expect(legend).to_have_text(["climb", "say"])
+    assert page.evaluate(WIDTH) <= 360
 
 
 def test_a_share_run_shows_its_learners_their_flows_and_what_is_unverified(nodes, tmp_path, model_folder):

@@ -3,14 +3,16 @@
 import { h, memo } from "../core/dom.js";
 import { count, number, percent, score, size, timing } from "../core/format.js";
 import { empty, foreign, outdated, waiting } from "../parts/basics.js";
-import { isDense } from "./figure.js";
+import { ENDINGS } from "../parts/marks.js";
+import { COLOURS, isDense } from "./figure.js";
 import { plot } from "./plot.js";
+import { charted } from "./sources.js";
 
-const COLOURS = ["accent", "amber", "teal", "rose", "odd", "calm", "good", "quiet"];
+const SHARES = { format: percent, axis: { tickformat: ".0%", hoverformat: ".1%", rangemode: "tozero" } };
 
 /**
  * A chart has the metric of its key, or those named in `lines`, or all that start with its `prefix`.
- * `shared` is what differs in a share run.
+ * `shared` is what differs in a share run, and `episodic` in one with episodes.
  */
 const CHARTS = [
   {
@@ -47,8 +49,12 @@ const CHARTS = [
     title: "Flat and truncated",
     about: "Flat groups teach nothing. Truncated rollouts ran out of tokens.",
     lines: { flat_share: "Flat", truncated_share: "Truncated" },
-    format: percent,
-    axis: { tickformat: ".0%", hoverformat: ".1%", rangemode: "tozero" },
+    ...SHARES,
+    episodic: {
+      title: "Flat and unfinished",
+      about: "Flat groups teach nothing. Unfinished rollouts ran out of tokens or turns, or met a failure.",
+      lines: { flat_share: "Flat", truncated_share: "Unfinished" },
+    },
   },
   {
     key: "entropy",
@@ -81,17 +87,58 @@ const CHARTS = [
   { key: "logged", title: "Logged by rewards", about: "What they gave to log_metric.", prefix: "logged/" },
 ];
 
-export const charts = (feed, isShared) =>
+/** Each has a line for each charted source, of that source's `metric`. */
+const SOURCE_CHARTS = [
+  { metric: "share", title: "Share of groups", about: "What each step drew from each source.", ...SHARES },
+  { metric: "reward", title: "Reward by source", about: "The mean over its rollouts.", format: score },
+  { metric: "eval_reward", title: "Held out by source", about: "On tasks never trained on.", format: score },
+  { metric: "difficulty", title: "Difficulty", about: "The mean level of the tasks drawn.", isOwn: true },
+];
+
+const EPISODE_CHARTS = [
+  { key: "episodes/turns", title: "Turns", about: "The mean length of an episode." },
+  {
+    key: "endings",
+    title: "Endings",
+    about: "How episodes ended.",
+    lines: Object.fromEntries(ENDINGS.all.map(({ key, word }) => [`per_episode/${key}`, word])),
+    colours: ["good", "amber", "odd", "rose", "bad"],
+    ...SHARES,
+    hidesZeros: true,
+  },
+  {
+    key: "tools",
+    title: "Tool calls",
+    about: "In the mean episode. Timeouts are among the failures.",
+    lines: {
+      "per_episode/tool_calls": "Calls",
+      "per_episode/tool_failures": "Failures",
+      "per_episode/tool_timeouts": "Timeouts",
+    },
+    colours: ["accent", "bad", "amber"],
+    hidesZeros: true,
+  },
+];
+
+export const charts = (feed, run) =>
   h(
     "section.history",
-    feed.data ? history(feed.data, isShared) : waiting(feed, "the charts"),
+    feed.data
+      ? history(feed.data, run.sharing !== null, charted(run.sources).join(), run.sources.length > 1)
+      : waiting(feed, "the charts"),
     outdated(feed),
   );
 
-const history = memo((series, isShared) => {
+const history = memo((series, isShared, sources, isMix) => {
   const metrics = new Map(Object.entries(series.lines).filter(([, line]) => line.steps.length));
   const rollbacks = Object.entries(series.rollbacks).map(([step, to]) => ({ step: Number(step), to }));
-  const all = CHARTS.map((chart) => ({ ...chart, ...(isShared && chart.shared) }));
+  const hasEpisodes = metrics.has("episodes/count");
+  const [main, ...rest] = CHARTS.map((chart) => ({
+    ...chart,
+    ...(isShared && chart.shared),
+    ...(hasEpisodes && chart.episodic),
+  }));
+  const all = [main, ...sourceCharts(sources.split(","), isMix), ...EPISODE_CHARTS, ...rest];
   const figures = all.map((chart) => figure(chart, linesOf(chart, metrics), rollbacks)).filter(Boolean);
   if (!figures.length) return empty("No charts yet", "They start with the first step.");
   const hints = [
@@ -103,12 +150,21 @@ const history = memo((series, isShared) => {
   return [h("header", h("h2", "Step by step"), h("p.note", hints)), h("div.charts", figures)];
 });
 
-function linesOf({ key, title, lines = { [key]: title }, prefix, colours = COLOURS }, metrics) {
+/** Of a lone source, only what is its own: the rest would repeat the run's. */
+const sourceCharts = (names, isMix) =>
+  SOURCE_CHARTS.filter(({ isOwn }) => isMix || isOwn).map(({ metric, ...chart }) => ({
+    ...chart,
+    key: `source_${metric}`,
+    lines: Object.fromEntries(names.filter(Boolean).map((name) => [`sources/${name}/${metric}`, name])),
+    colours: COLOURS.filter((_, place) => names[place]),
+  }));
+
+function linesOf({ key, title, lines = { [key]: title }, prefix, colours = COLOURS, hidesZeros }, metrics) {
   const family = () => [...metrics.keys()].filter((each) => each.startsWith(prefix)).sort();
   const names = prefix ? family().map((each) => [each, each.slice(prefix.length)]) : Object.entries(lines);
   return names
     .map(([metric, name], place) => ({ metric, name, colour: colours[place], ...metrics.get(metric) }))
-    .filter((line) => line.steps);
+    .filter((line) => line.steps && (!hidesZeros || line.values.some(Boolean)));
 }
 
 function figure(chart, all, rollbacks) {

@@ -4,6 +4,8 @@ import { count, sum } from "../core/format.js";
 import { inert } from "../core/text.js";
 import { colour } from "../core/theme.js";
 
+export const COLOURS = ["accent", "amber", "teal", "rose", "odd", "calm", "good", "quiet"];
+
 const SMOOTH_FROM = 60;
 const DOTTED_UP_TO = 30;
 const ROLLBACKS_MARKED = 50;
@@ -17,7 +19,7 @@ export function figure(chart, width, height) {
   };
 }
 
-const isHeldOut = (line) => line.metric === "eval_reward";
+const isHeldOut = (line) => line.metric?.split("/").at(-1) === "eval_reward";
 export const isDense = (line) => line.steps.length >= SMOOTH_FROM && !isHeldOut(line);
 
 function trace(line) {
@@ -93,7 +95,8 @@ function layout({ key, lines, rollbacks, axis, isMain }, width, height) {
   };
 }
 
-const fromZero = (key) => !["reward", "rewards", "logged"].includes(key);
+const fromZero = (key) =>
+  !["reward", "rewards", "logged", "source_reward", "source_eval_reward"].includes(key);
 
 const upright = ({ step }) => ({
   type: "line",

@@ -6,6 +6,7 @@ import { button, icon, meter, prose, submitted } from "../parts/basics.js";
 import { HEALTH, looks, mark } from "../parts/marks.js";
 import { ask, orderButton, whyNot } from "../parts/orders.js";
 import { charts } from "./charts.js";
+import { sourcesTable } from "./sources.js";
 import { tiles } from "./tiles.js";
 
 const SEVERITIES = looks([
@@ -20,7 +21,8 @@ export const overviewPage = (run) => [
   health(run),
   run.alerts.length > 0 && alerts(run.alerts),
   tiles(run),
-  charts(series.read("series", run.height), run.sharing !== null),
+  run.sources.length > 0 && sourcesTable(run.sources),
+  charts(series.read("series", run.height), run),
 ];
 
 function health(run) {

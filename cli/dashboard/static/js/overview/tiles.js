@@ -20,11 +20,14 @@ export function tiles(run) {
   return h("section", h("h2.unseen", "Figures"), h("dl.tiles", all));
 }
 
+/** A worker is lent one turn of a group at a time. */
+const unit = (run) => (run.has_episodes ? "Turns" : "Groups");
+
 const swarm = (run) => [
   tile("workers", "Workers", run.workers, count, run.workers === null ? "no trainer reports" : "at work now"),
   throughput(run),
-  tile("accepted", "Groups accepted", run.accepted, count, "with checked proofs"),
-  refusals("Groups refused", run, run.accepted, "delivered"),
+  tile("accepted", `${unit(run)} accepted`, run.accepted, count, "with checked proofs"),
+  refusals(`${unit(run)} refused`, run, run.accepted, "delivered"),
   tile("saved", "Download saved", run.bytes_saved, size, "for each worker"),
 ];
 

@@ -47,6 +47,14 @@ export const HEALTH = looks([
   ["stalled", "cross", "bad"],
 ]);
 
+export const ENDINGS = looks([
+  ["finished", "tick", "good", "The environment said so, or the model called no more tools"],
+  ["turn_limit", "triangle", "warn", "It reached episodes.max_turns"],
+  ["context_limit", "triangle", "warn", "The model's context had no room for another turn"],
+  ["tool_failed", "cross", "bad", "A tool failed, and episodes.on_tool_failure ends it there"],
+  ["environment_failed", "cross", "bad", "The environment raised an error or timed out, so it is unscored"],
+]);
+
 export const CONDITIONS = looks([
   ["working", "dot", "good", "Delivers its work in time"],
   ["idle", "ring", "calm", "Connected, with no work to be had"],

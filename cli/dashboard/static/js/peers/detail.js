@@ -80,7 +80,11 @@ function evidence(peer) {
     h(
       "details",
       { open: place === 0 },
-      h("summary", `Step ${count(each.step)}, group ${each.index}`),
+      h(
+        "summary",
+        `Step ${count(each.step)}, group ${each.index}`,
+        each.turns.map(({ turn }) => `, turn ${turn + 1}`),
+      ),
       transcript(each),
     );
   const missing = transcripts.length ? null : "No refused group is on record.";

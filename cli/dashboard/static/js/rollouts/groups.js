@@ -23,7 +23,7 @@ import { transcript } from "./transcript.js";
 
 const ROWS_A_PAGE = 25;
 const PIPS = 16;
-const FILTERS = ["step", "peer", "least", "most"];
+const FILTERS = ["step", "peer", "source", "least", "most"];
 const USES = looks([
   ["learned", "dot", "good", "The policy learned from it"],
   ["flat", "dash", "quiet", "Its rewards were all equal, so it taught nothing"],
@@ -44,7 +44,7 @@ export function groups(run) {
   const read = list.read(path, listed.step);
   const content = card(
     "Groups",
-    filterForm(filters),
+    filterForm(filters, run.sources),
     outdated(read),
     read.data
       ? results(read, run, filters.step === "" && run.step - listed.step)
@@ -60,7 +60,7 @@ function isBeingRead() {
   return param("page") > 1 || hasSelection || table?.matches(":hover, :focus-within");
 }
 
-function filterForm(filters) {
+function filterForm(filters, sources) {
   const input = (label, name, props) => field(label, { name, value: filters[name], ...props });
   const reward = { type: "number", step: "any", placeholder: "Any" };
   return h(
@@ -68,6 +68,7 @@ function filterForm(filters) {
     { role: "search", onsubmit: submitted((values) => go({ ...values, page: null })) },
     input("Step", "step", { type: "number", min: 0, placeholder: "Newest" }),
     input("Peer", "peer", { placeholder: "Its whole id" }),
+    (sources.length > 1 || filters.source !== "") && sourceField(filters.source, sources),
     input("Reward from", "least", reward),
     input("Reward up to", "most", reward),
     button("", { type: "submit" }, "Search"),
@@ -75,11 +76,32 @@ function filterForm(filters) {
   );
 }
 
+/** A link may name a source that an amendment has since removed. */
+function sourceField(chosen, sources) {
+  const names = new Set(["", ...sources.map((each) => each.name), chosen]);
+  const options = [...names].map((name) => h("option", { key: name, value: name }, name || "Any"));
+  const onchange = ({ target }) => target.form.requestSubmit();
+  return h(
+    "label.field",
+    h("span", "Source"),
+    h("select", { name: "source", value: chosen, onchange }, options),
+  );
+}
+
+/** The columns that only some runs have. */
+const extrasOf = (groups, run) =>
+  [
+    run.sources.length > 1 && { key: "source", title: "Source", style: "", format: foreign },
+    { key: "difficulty", title: "Level", style: ".number", format: count },
+    { key: "turns", title: "Turns", style: ".number", format: count },
+  ].filter((column) => column && groups.some((group) => group[column.key] !== null));
+
 function results({ data: { groups, steps, note }, isLoading }, run, stepsBehind) {
   if (!groups.length) return empty("No groups to show", note ?? `None matches ${searched(steps)}.`);
   const { rows, pager } = paged(groups, ROWS_A_PAGE);
   const rewards = groups.flatMap((group) => group.rewards).filter(Number.isFinite);
   const range = [rewards.reduce((a, b) => Math.min(a, b), 0), rewards.reduce((a, b) => Math.max(a, b), 0)];
+  const extras = extrasOf(groups, run);
   const catchUp = () => {
     listed.path = null;
     redraw();
@@ -95,10 +117,10 @@ function results({ data: { groups, steps, note }, isLoading }, run, stepsBehind)
       { "aria-busy": isLoading },
       h(
         "table.groups",
-        h("thead", headings(run)),
+        h("thead", headings(run, extras)),
         h(
           "tbody",
-          rows.map((group) => row(group, range)),
+          rows.map((group) => row(group, range, extras)),
         ),
       ),
     ),
@@ -112,29 +134,38 @@ function searched(steps) {
   return first === last ? `in step ${count(last)}` : `in steps ${count(first)} to ${count(last)}`;
 }
 
-const headings = (run) =>
+const headings = (run, extras) =>
   h(
     "tr",
     h("th", { scope: "col" }, "Step · group"),
+    extras.map(({ title, style }) => h(`th${style}`, { scope: "col", "data-needs": "small" }, title)),
     h("th.prompt", { scope: "col" }, "Prompt"),
-    h("th", { scope: "col", "data-needs": "small" }, "Each rollout"),
+    h("th", { scope: "col", "data-needs": pipsNeed(extras) }, "Each rollout"),
     h("th.number", { scope: "col" }, "Reward"),
     h("th", { scope: "col", "data-needs": "medium" }, "Use"),
     h("th", { scope: "col", "data-needs": "medium" }, run.sharing ? "Written by" : "Worker"),
   );
 
-function row({ step, index, prompt, rewards, reward, use, worker, is_shared: isShared }, range) {
+const pipsNeed = (extras) => (extras.length > 1 ? "medium" : "small");
+
+function row(group, range, extras) {
+  const { step, index, prompt, rewards, reward, use, worker, workers, is_shared: isShared } = group;
+  const others =
+    workers.length > 1 && h("span.note", { title: "Other turns' workers" }, ` +${workers.length - 1}`);
   const key = `${step}-${index}`;
   const target = { href: linkWith({ group: key }), "aria-current": key === param("group") || null };
   return h(
     "tr.opens",
     { key, "data-group": `${step}/${index}`, onclick: opensOnClick({ group: key }) },
     h("td", h("a", target, `${count(step)} · ${index}`), isShared && [" ", tag("shared", "odd")]),
+    extras.map(({ key, style, format }) =>
+      h(`td${style}`, { "data-column": key, "data-needs": "small" }, format(group[key])),
+    ),
     h("td.prompt", { title: prompt }, h("div.ending", foreign(prompt.replace(/\s+/g, " ")))),
-    h("td", { "data-needs": "small" }, pips(rewards, range)),
+    h("td", { "data-needs": pipsNeed(extras) }, pips(rewards, range)),
     h("td.number", score(reward)),
     h("td", { "data-needs": "medium", title: USES.of(use).meaning }, badge(USES.of(use))),
-    h("td", { "data-needs": "medium" }, peerLink(worker)),
+    h("td", { "data-needs": "medium" }, peerLink(worker), others),
   );
 }
 

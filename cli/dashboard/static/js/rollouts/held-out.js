@@ -8,6 +8,8 @@ import { card, empty, iconButton, outdated, paged, passage, waiting } from "../p
 
 const VERSIONS_A_PAGE = 20;
 const TITLE = "The same task, version by version";
+/** An exam keeps an episode as text, with this before each line that the model was given. */
+const GIVEN = /((?:^→ .*(?:\n|$))+)/m;
 
 const feed = new Feed();
 let tasks = 0;
@@ -20,7 +22,7 @@ export function heldOut(run) {
   const task = wholeParam("task") ?? 0;
   const read = feed.read(`held-out/${task}`, run.height);
   tasks = read.data?.tasks ?? tasks;
-  const content = read.data ? sittings(read) : waiting(read, "the task");
+  const content = read.data ? sittings(read, run.has_episodes) : waiting(read, "the task");
   return card(TITLE, tasks > 0 && chooser(task), outdated(read), content);
 }
 
@@ -36,22 +38,23 @@ function chooser(task) {
   );
 }
 
-function sittings({ data: { prompt, sittings, note }, isLoading }) {
+function sittings({ data: { prompt, sittings, note }, isLoading }, hasEpisodes) {
   const ordered = sittings.toSorted((one, other) => one.step - other.step);
   const { rows, pager } = paged(
-    ordered.map((each, place) => sitting(each, ordered[place - 1])),
+    ordered.map((each, place) => sitting(each, ordered[place - 1], hasEpisodes)),
     VERSIONS_A_PAGE,
   );
   return h(
     "div.stack",
     { "aria-busy": isLoading },
     prompt !== null && h("section", h("h3", "Prompt"), passage(prompt)),
+    hasEpisodes && rows.length > 0 && h("p.note", "An arrow begins what a tool or the environment gave."),
     rows.length ? h("ol.sittings", rows) : empty("No answers yet", note ?? "No version has been examined."),
     pager && h("footer", pager),
   );
 }
 
-function sitting({ step, completion, reward }, before) {
+function sitting({ step, completion, reward }, before, hasEpisodes) {
   const gain = reward !== null && Number.isFinite(before?.reward) ? reward - before.reward : 0;
   return h(
     "li",
@@ -62,6 +65,8 @@ function sitting({ step, completion, reward }, before) {
       reward === null ? "Not scored" : `Reward ${score(reward)} `,
       gain !== 0 && h("b.toned", { "data-tone": gain > 0 ? "good" : "bad" }, change(gain)),
     ),
-    passage(completion),
+    passage(hasEpisodes && completion ? dialogue(completion) : completion),
   );
 }
+
+const dialogue = (text) => text.split(GIVEN).map((part, place) => (place % 2 ? h("span.given", part) : part));

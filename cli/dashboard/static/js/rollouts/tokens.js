@@ -3,6 +3,7 @@
 import { h, memo, redraw } from "../core/dom.js";
 import { count, number, percent } from "../core/format.js";
 import { foreign, tag } from "../parts/basics.js";
+import { moves } from "./episode.js";
 
 /** `depth` is how dark a token is, from 0 to 1. */
 export const SHADINGS = [
@@ -37,16 +38,10 @@ const spans = memo((sample, shading, tolerances) =>
   }),
 );
 
-export const tokens = (sample, reading, tolerances) =>
-  marked(
-    sample,
-    reading,
-    reading.shading,
-    tolerances,
-    reading.cursor?.sample === sample && reading.cursor.place,
-  );
+export const tokens = (sample, reading, group) =>
+  marked(sample, reading, reading.shading, group, reading.cursor?.sample === sample && reading.cursor.place);
 
-const marked = memo((sample, reading, shading, tolerances, current) => {
+const marked = memo((sample, reading, shading, group, current) => {
   const moveTo = (place) => {
     reading.cursor = { sample, place };
     redraw();
@@ -59,10 +54,9 @@ const marked = memo((sample, reading, shading, tolerances, current) => {
     if (place === undefined) return;
     event.preventDefault();
     moveTo(place);
-    event.currentTarget.children[place].scrollIntoView({ block: "nearest" });
+    event.currentTarget.querySelector(`[data-token="${place}"]`).scrollIntoView({ block: "nearest" });
   };
   const props = {
-    dir: "auto",
     tabindex: 0,
     role: "group",
     "aria-label": "Tokens. The left and right arrow keys read each one's evidence.",
@@ -72,8 +66,10 @@ const marked = memo((sample, reading, shading, tolerances, current) => {
     onkeydown,
   };
   const highlight = (span) => h("span.current", span.props, span.children);
-  const all = spans(sample, shading, tolerances);
-  return h("div.passage.tokens", props, current === false ? all : all.with(current, highlight(all[current])));
+  const plain = spans(sample, shading, group.tolerances);
+  const all = current === false ? plain : plain.with(current, highlight(plain[current]));
+  const said = (start, end) => h("div.passage.tokens", { dir: "auto" }, all.slice(start, end));
+  return h("div.evidence", props, moves(sample, group.turns, said));
 });
 
 function destination({ key, altKey, ctrlKey, metaKey }, place, last) {

@@ -4,11 +4,13 @@ import { h, redraw } from "../core/dom.js";
 import { count, number, plural, score, sum } from "../core/format.js";
 import { button, facts, foreign, passage, peerLink, tag } from "../parts/basics.js";
 import { badge, looks } from "../parts/marks.js";
+import { moves, outcome, turnsTable } from "./episode.js";
 import { readout, SHADINGS, tokens } from "./tokens.js";
 
 const OPEN_UP_TO_TOKENS = 4000;
 const OPEN_UP_TO_SAMPLES = 32;
 const HINT = " For a token's evidence, point at it, tap it, or use the arrow keys.";
+const GIVEN = " What tools and environments gave was not sampled, so it has no proof and bears no loss.";
 const VERDICTS = looks([
   ["accepted", "tick", "good"],
   ["unverified", "triangle", "warn"],
@@ -40,31 +42,38 @@ function readingOf(group) {
 
 export function transcript(group) {
   const reading = readingOf(group);
+  const hasTurns = group.turns.length > 0;
+  const isLaterTurn = group.turns[0]?.turn > 0;
   return h(
     "div.transcript",
     group.is_shared ? origin(group) : verdict(group),
-    h("section", h("h3", "Prompt"), passage(group.prompt)),
+    group.turns.length > 1 && turnsTable(group.turns),
+    h("section", h("h3", isLaterTurn ? "What all began with" : "Prompt"), passage(group.prompt)),
     h(
       "section",
-      h("header", h("h3", plural(group.samples.length, "rollout")), shadings(reading)),
-      h("p.note", reading.shading.about, reading.shading.depth && HINT),
+      h("header", h("h3", plural(group.samples.length, hasTurns ? "episode" : "rollout")), shadings(reading)),
+      h("p.note", reading.shading.about, reading.shading.depth && HINT, hasTurns && !isLaterTurn && GIVEN),
       h(
         "ol.samples",
-        group.samples.map((sample, place) => rollout(sample, place, group, reading)),
+        group.samples.map((sample) => rollout(sample, group, reading)),
       ),
     ),
     reading.shading.depth && readout(reading.cursor),
   );
 }
 
-function verdict({ verdict, worker, version, logit_error: error, least_lead: lead, tolerances }) {
+function verdict(group) {
+  const { verdict, worker, version, source, difficulty, turns, tolerances } = group;
+  const workers = new Set([...turns.map((each) => each.worker), worker]);
   const limit = (value) => Number.isFinite(value) && h("span.note", ` limit ${number(value)}`);
   return facts([
     ["Verdict", badge(VERDICTS.of(verdict))],
-    ["Written by", peerLink(worker)],
+    ["Written by", h("span.list", [...workers].map(peerLink))],
     ["Version", count(version)],
-    ["Mean logit error", number(error), limit(tolerances.logit_error)],
-    ["Closest draw", number(lead), limit(-tolerances.margin)],
+    source !== null && ["Source", foreign(source)],
+    difficulty !== null && ["Level", count(difficulty)],
+    ["Mean logit error", number(group.logit_error), limit(tolerances.logit_error)],
+    ["Closest draw", number(group.least_lead), limit(-tolerances.margin)],
   ]);
 }
 
@@ -94,7 +103,7 @@ function shadings(reading) {
   return h("div.segments", { role: "group", "aria-label": "Shade tokens by" }, reading.shadings.map(choice));
 }
 
-function rollout(sample, place, group, reading) {
+function rollout(sample, group, reading) {
   const isOpen = reading.open.has(sample);
   const ontoggle = ({ target }) => {
     reading.open[target.open ? "add" : "delete"](sample);
@@ -104,15 +113,20 @@ function rollout(sample, place, group, reading) {
   const scores = Object.entries(sample.scores).map(([name, value]) =>
     h("span", foreign(name), ` ${score(value)}`),
   );
+  // An episode that met a limit has not stopped either, and its ending says which.
+  const isCut = !sample.stopped && (!sample.outcome || sample.outcome.ending === "finished");
   const summary = h(
     "summary",
-    h("span.unseen", `Rollout ${place + 1}: `),
+    h("span.unseen", `Rollout ${sample.index + 1}: `),
     h("b", sample.reward === null ? "Not scored" : `Reward ${score(sample.reward)}`),
     h("span.note.list", scores),
-    !sample.stopped && tag("truncated", "warn"),
+    sample.outcome && outcome(sample),
+    isCut && tag("truncated", "warn"),
     doubtful > 0 && tag(`${count(doubtful)} doubtful`, "bad"),
   );
   const hasEvidence = reading.shading.depth && sample.tokens.length > 0;
-  const body = () => (hasEvidence ? tokens(sample, reading, group.tolerances) : passage(sample.text));
+  const text = (start, end) =>
+    passage(sample.tokens.slice(start, end).reduce((whole, token) => whole + token.text, ""));
+  const body = () => (hasEvidence ? tokens(sample, reading, group) : moves(sample, group.turns, text));
   return h("li", h("details", { open: isOpen, ontoggle }, summary, isOpen && body()));
 }
