@@ -13,24 +13,23 @@ import time
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from enum import StrEnum
 
 from .address import Address, Scope, widest_first
 from .bell import Bell
-from .book import MAX_ADDRESSES, Book, Presence
+from .book import Book
 from .clock import since_boot
 from .dht import MAX_RECORD_LIFETIME
 from .errors import BadMessage, Refused, SwarmError
 from .hello import GOSSIP, HELLO, MAX_WANTED, Hello, Welcome, mismatch
-from .reachability import KNOCK, Knock, Reachability, Sighting, serve_knocks
+from .reachability import Reachability, serve_knocks
 from .rpc import VERSION
 from .transport import Transport
+from .whereabouts import RELAYS, Whereabouts
 from .wire import Signed, derive
 
 NEIGHBOURS = 12
 """How many connections a node seeks, besides those to the peers that it wants."""
-RELAYS = 2
 RECORD_LIFETIME = 90.0
 GREETING_LIFETIME = 30.0
 """Seconds until the peers that we count on are greeted again."""
@@ -64,23 +63,20 @@ class Discovery:
         self.seeds = seeds
         self.misfits: set[str] = set()
         """Peers of another protocol version."""
-        self.reachability = Reachability()
         self.changed = Bell()
         """Rings for each new neighbour, and after every look."""
         self.looks = 0
         self._network = network
         self._swarm = swarm
-        self._is_relay = is_relay
         anchors = [*seeds, *network.addresses] if is_relay or not seeds else seeds
         narrowest = max(Scope.MACHINE, *(address.scope for address in anchors)) if anchors else Scope.PUBLIC
         self._book = Book(swarm, network.id, [*seeds, *remembered], narrowest)
         self._named = {seed.peer for seed in seeds}
-        self._presence: tuple[Presence, Signed] | None = None
+        self._own = Whereabouts(network, swarm, self._book, is_relay=is_relay)
         self._greeted: dict[str, tuple[float, Signed | None]] = {}
         """When we last greeted each neighbour, and with which presence."""
         self._meetings: dict[str, asyncio.Task[None]] = {}
         self._offsets: OrderedDict[str, float] = OrderedDict()
-        self._relays: list[str] = []
         self._starts = 0
         self._hurry = asyncio.Event()
 
@@ -88,25 +84,16 @@ class Discovery:
     def mode(self) -> Mode:
         if not self.neighbours:
             return Mode.ISOLATED
-        if self.reachability.reached_at:
+        if self._own.reachability.reached_at:
             return Mode.DIRECT
-        if not self.reachability.is_known:
+        if not self._own.reachability.is_known:
             return Mode.UNTESTED
-        return Mode.RELAYED if self._relays else Mode.OUTBOUND
+        return Mode.RELAYED if self._own.relays else Mode.OUTBOUND
 
     @property
     def addresses(self) -> list[Address]:
         """Where we may be dialled, the widest first."""
-        me, entries = self._network.id, self._book.entries
-        circuits = [
-            replace(address, peer=me, via=relay)
-            for relay in self._relays
-            for address in widest_first(each for each in entries[relay].addresses if not each.via)[:2]
-        ]
-        # One at most on a witness's word, so that liars cannot crowd out those that we know to be ours.
-        seen = sorted(set(self.reachability.reached_at).difference(self._network.addresses))[:1]
-        direct = widest_first([*self._network.addresses, *seen])
-        return widest_first([*direct[: MAX_ADDRESSES - len(circuits)], *circuits])
+        return self._own.addresses
 
     @property
     def known(self) -> list[Address]:
@@ -168,7 +155,7 @@ class Discovery:
         """Often after a change, then less and less."""
         pause = _FASTEST
         while True:
-            before = self.neighbours, self._presence
+            before = self.neighbours, self._own.signed
             self._hurry.clear()
             try:
                 await self._look()
@@ -176,7 +163,7 @@ class Discovery:
                 log.info("could not look: %s", error)
             self.looks += 1
             self.changed.ring()
-            pause = _FASTEST if (self.neighbours, self._presence) != before else min(2 * pause, _SLOWEST)
+            pause = _FASTEST if (self.neighbours, self._own.signed) != before else min(2 * pause, _SLOWEST)
             pause = min(pause, _SLOWEST_WHILE_WANTING) if self._is_wanting else pause
             await asyncio.sleep(min(pause, 0.5))
             with suppress(TimeoutError):
@@ -185,14 +172,14 @@ class Discovery:
     async def _look(self) -> None:
         network, known = self._network, self.neighbours
         if self._starts != network.starts:  # It may be on another network now.
-            self._starts, self.reachability, self._greeted = network.starts, Reachability(), {}
+            self._starts, self._own.reachability, self._greeted = network.starts, Reachability(), {}
             # Not before a knock has got through: a look-up that dials us in vain spoils a hole punch.
             network.dht.serves &= not self.seeds
         gone = known - await network.connected()  # Others may greet us meanwhile.
         self.neighbours = self.neighbours - gone
         await network.refresh_addresses()
         self._greeted = {peer: each for peer, each in self._greeted.items() if peer in self.neighbours}
-        self._choose_relays()
+        self._own.choose_relays(self.neighbours, self._named)
         self._book.tidy({*self.neighbours, *self.wanted, *self._meetings})
         for peer in [peer for peer, meeting in self._meetings.items() if meeting.done()]:
             self._meetings.pop(peer).result()
@@ -204,13 +191,6 @@ class Discovery:
         self._meetings |= begun
         if begun:
             await asyncio.wait(begun.values(), timeout=1.0)
-
-    def _choose_relays(self) -> None:
-        entries = self._book.entries
-        offered = [peer for peer in self.neighbours if entries[peer].relay and entries[peer].addresses]
-        # Anyone can claim to relay, so the user's own choice comes first.
-        offered.sort(key=lambda peer: (peer not in self._named, peer not in self._relays, random.random()))
-        self._relays = offered[: RELAYS * self.reachability.needs_relay(self._network.addresses)]
 
     def _to_dial(self, now: float) -> list[str]:
         book, entries = self._book, self._book.entries
@@ -226,7 +206,7 @@ class Discovery:
             if book.is_due(peer, now, eager=self._is_wanting and bool(entries[peer].hints))
         ]
         others.sort(key=lambda peer: (entries[peer].failures, random.random()))
-        lacks_relays = len(self._relays) < RELAYS and self.reachability.needs_relay(self._network.addresses)
+        lacks_relays = len(self._own.relays) < self._own.relays_needed
         relays = [peer for peer in others if entries[peer].relay][: RELAYS * lacks_relays]
         # A cut may have left us among neighbours that are all as lost as we are.
         seeds = [peer for peer in others if entries[peer].hints][: RELAYS * self._is_wanting]
@@ -238,13 +218,14 @@ class Discovery:
             when, told = self._greeted.get(peer, (now - GREETING_LIFETIME, None))
             return now - when >= lifetime or told != own
 
-        own, counted_on = self._own_presence(), self.neighbours.intersection([*self.wanted, *self._relays])
+        own = self._own.presence()
+        counted_on = self.neighbours.intersection([*self.wanted, *self._own.relays])
         lifetime = _SLOWEST_WHILE_WANTING if self._is_wanting else GREETING_LIFETIME
         anyone = random.sample(sorted(self.neighbours), min(len(self.neighbours), 1))
         return [peer for peer in (*counted_on, *anyone) if is_due(peer, lifetime)]
 
     async def _meet(self, peer: str) -> None:
-        entry, own = self._book.entries[peer], self._own_presence()
+        entry, own = self._book.entries[peer], self._own.presence()
         hello = Hello(
             swarm=self._swarm,
             version=VERSION,
@@ -274,19 +255,8 @@ class Discovery:
             await asyncio.gather(self._network.dht.enter(peer), self._have_it_knock(peer, welcome.seen))
 
     async def _have_it_knock(self, witness: str, seen: str | None) -> None:
-        network, reachability = self._network, self.reachability
-        if seen is None or not (own := widest_first(network.addresses)):
-            return
-        address = Address.parse(seen)
-        port = next((each for each in own if each.host == address.host), own[0]).port
-        address = replace(address, port=port, peer=network.id, via="")
-        if address.scheme.startswith("ip") and reachability.is_worth_asking(
-            witness, address, time.monotonic()
-        ):
-            reached = (await network.call(witness, KNOCK, Knock(port=port))).reached
-            reachability.note(witness, Sighting(address, reached, time.monotonic()))
-            await network.set_reachable(bool(reachability.reached_at))
-            self._choose_relays()
+        if seen is not None and await self._own.ask_for_a_knock(witness, seen):
+            self._own.choose_relays(self.neighbours, self._named)
             self.changed.ring()
             self.hurry()
 
@@ -303,7 +273,7 @@ class Discovery:
         return Welcome(
             version=VERSION,
             time=time.time(),
-            presence=self._own_presence(),
+            presence=self._own.presence(),
             seen=whence and str(whence),
             others=tuple(entry.signed for entry in named if entry and entry.signed),
         )
@@ -331,21 +301,11 @@ class Discovery:
                 if self._book.learn(signed) and (self._is_wanting or len(self.neighbours) < NEIGHBOURS):
                     self.hurry()
 
-    def _own_presence(self) -> Signed | None:
-        if not self._network.addresses:
-            return None
-        addresses, before = tuple(map(str, self.addresses)), self._presence and self._presence[0]
-        if self._presence is None or self._presence[0].addresses != addresses:
-            serial = max(time.time_ns() // 1_000_000, before.serial + 1 if before else 0)
-            presence = Presence(swarm=self._swarm, serial=serial, addresses=addresses, relay=self._is_relay)
-            self._presence = presence, self._network.sign(presence)
-        return self._presence[1]
-
     async def _keep_up_with_the_dht(self) -> None:
         topic, published, searched = derive("peers", self._swarm), (-RECORD_LIFETIME, None), -RECORD_LIFETIME
         while True:
             await self.changed.until(lambda: self.looks)
-            dht, own, now = self._network.dht, self._own_presence(), time.monotonic()
+            dht, own, now = self._network.dht, self._own.presence(), time.monotonic()
             with suppress(TimeoutError, SwarmError):
                 async with asyncio.timeout(RECORD_LIFETIME / 3):  # hivemind waits for ever on a dead daemon.
                     if own is not None and (published[1] != own or now - published[0] > RECORD_LIFETIME / 3):

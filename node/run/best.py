@@ -1,6 +1,7 @@
 """Which version is meant, and which is the best. Scores are compared only if they came from one exam."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 from ..errors import NodeError
@@ -46,7 +47,9 @@ def resolve_step(run: Run, step: int | Literal["best"] | None) -> int:
     if step is None:
         return max(run.state.step, 0)
     if step != "best":
-        return step and run.ledger.commit_of(step).step
+        if isinstance(step, bool) or not isinstance(step, Integral) or step < 0:
+            raise NodeError(f'{step!r} is no step. Name a step\'s number, or "best".')
+        return run.ledger.commit_of(int(step)).step if step else 0
     if (best := best_step(run, run.state.step)) is None:
         raise NodeError("No step of this run has a held-out score, so none is the best. Name a step.")
     return best

@@ -2,7 +2,6 @@
 
 import sqlite3
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,14 +14,15 @@ from ...swarm.wire import MIB, Signed
 from ..errors import NodeError, Transient
 from ..recipe import Recipe
 from ..records import Ban, Commit, CommitKind, Contribution, Order, OrderKind
-from . import rollup
+from . import credit, rollup
 from .chain import Certificate, RunState, require_restored
 
 FORMAT = 1
 PAGE_COMMITS = 512
 PAGE_BYTES = MIB
 
-_ACCEPTED = ""
+_BEYOND = 1 << 62
+"""Above any height or step, and within SQLite's integers."""
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS commits (
@@ -33,10 +33,7 @@ CREATE TABLE IF NOT EXISTS commits (
 CREATE TABLE IF NOT EXISTS abandoned AS SELECT * FROM commits WHERE 0;
 CREATE INDEX IF NOT EXISTS commits_by_step ON commits (chain, step, height);
 CREATE INDEX IF NOT EXISTS commits_by_kind ON commits (chain, kind, height);
--- The sum of all contributions. The outcome is a refusal's reason, or empty for accepted groups.
-CREATE TABLE IF NOT EXISTS credit (
-    chain BLOB, peer TEXT, outcome TEXT, groups INTEGER, PRIMARY KEY (chain, peer, outcome)
-);
+{credit.SCHEMA}
 {rollup.SCHEMA}
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -66,7 +63,7 @@ class Ledger:
 
     @cached_property
     def state(self) -> RunState:
-        return self.state_before(1 << 62)
+        return self.state_before(_BEYOND)
 
     def refresh(self) -> bool:
         """Take in what another process has written. Returns whether it wrote anything."""
@@ -76,7 +73,7 @@ class Ledger:
                 self._db.execute("BEGIN")  # One moment's view.
                 state = self.state
                 is_ours = any(each.id == state.head for each in self._select("height = ?", state.height))
-                self.state = self._advance(state if is_ours else self._opening, 1 << 62)
+                self.state = self._advance(state if is_ours else self._opening, _BEYOND)
             return seen != self._seen
 
     def forgo_durability(self) -> None:
@@ -109,7 +106,7 @@ class Ledger:
                 certificate.encode(),
             )
             self._db.execute("INSERT INTO commits VALUES (?, ?, ?, ?, ?, ?)", row)
-            self._add_credit(commit, 1)
+            credit.add(self._db, commit, 1)
             if commit.step > before.step:
                 self.rollup.add(commit.step)
         self.state = before.after(commit, certificate.id)
@@ -140,7 +137,7 @@ class Ledger:
     def end_of_epoch(self, epoch: int) -> int:
         """The height from which a peer in `epoch` may have another history than ours."""
         later = self._select("kind = ? AND epoch > ? ORDER BY height LIMIT 1", CommitKind.ORDER.value, epoch)
-        return Commit.decode(later[0].body).height if later else 1 << 62
+        return Commit.decode(later[0].body).height if later else _BEYOND
 
     def abandoned_steps(self) -> list[int]:
         query = "SELECT DISTINCT step FROM abandoned WHERE chain = ? AND kind = ? ORDER BY step"
@@ -184,7 +181,7 @@ class Ledger:
 
     def commit_of(self, step: int) -> Commit:
         """The commit that made version `step`."""
-        found = self._select("step = ? ORDER BY height LIMIT 1", step)
+        found = self._select("step = ? ORDER BY height LIMIT 1", step) if abs(step) < _BEYOND else []
         if not found:
             raise NodeError(f"The run has no step {step}; its last is {max(self.state.step, 0)}.")
         return Commit.decode(found[0].body)
@@ -196,17 +193,8 @@ class Ledger:
     def credit(self) -> list[Contribution]:
         """Each worker's contributions, summed over the chain."""
         with self._using():
-            query = (
-                "SELECT peer, outcome, groups FROM credit WHERE chain = ? AND groups ORDER BY peer, outcome"
-            )
-            rows = self._db.execute(query, (self._opening.chain,)).fetchall()
-        outcomes: dict[str, dict[str, int]] = {}
-        for peer, outcome, groups in rows:
-            outcomes.setdefault(peer, {})[outcome] = groups
-        return [
-            Contribution.model_construct(peer=peer, accepted=counts.pop(_ACCEPTED, 0), rejected=counts)
-            for peer, counts in outcomes.items()
-        ]
+            totals = credit.stored(self._db, self._opening.chain)
+        return credit.by_peer(totals)
 
     def retrace(self) -> tuple[list[tuple[RunState, Commit]], tuple[int, str] | None]:
         """Check the file from its first commit, trusting none of it.
@@ -218,12 +206,9 @@ class Ledger:
             self._db.execute("BEGIN")  # One moment's view, though a node may be writing.
             query = "SELECT height, epoch, kind, step, certificate FROM commits WHERE chain = ? ORDER BY 1"
             rows = self._db.execute(query, (self._opening.chain,)).fetchall()
-            query = "SELECT peer, outcome, groups FROM credit WHERE chain = ?"
-            totals = {
-                (peer, why): count for peer, why, count in self._db.execute(query, (self._opening.chain,))
-            }
+            stored = credit.stored(self._db, self._opening.chain)
         chain: list[tuple[RunState, Commit]] = []
-        state, credit = self._opening, Counter[tuple[str, str]]()
+        state, summed = self._opening, credit.Totals()
         for height, epoch, kind, step, data in rows:
             try:
                 certificate = Certificate.decode(data if isinstance(data, bytes) else b"")
@@ -235,25 +220,18 @@ class Ledger:
                 return chain, (max(state.step + is_own_step, 0), f"the ledger: {error}")
             chain.append((replace(state, banned={}, admitted=frozenset()), commit))
             state = state.after(commit, certificate.id)
-            credit.update(_credit_of(commit))
-        if Counter(totals) != credit:
+            summed.update(credit.of(commit))
+        if stored != summed:
             return chain, (max(state.step, 0), "the ledger's totals of credit are not the sum of its commits")
         return chain, None
 
     def _abandon(self, kept: RunState) -> None:
         beyond, values = "FROM commits WHERE chain = ? AND height > ?", (kept.chain, kept.height)
         for (data,) in self._db.execute(f"SELECT certificate {beyond}", values).fetchall():
-            self._add_credit(Commit.decode(Certificate.decode(data).body), -1)
+            credit.add(self._db, Commit.decode(Certificate.decode(data).body), -1)
         self._db.execute(f"INSERT INTO abandoned SELECT * {beyond}", values)
         self._db.execute(f"DELETE {beyond}", values)
         self.rollup.forget_after(kept.step)
-
-    def _add_credit(self, commit: Commit, sign: int) -> None:
-        self._db.executemany(
-            "INSERT INTO credit VALUES (?, ?, ?, ?) "
-            "ON CONFLICT (chain, peer, outcome) DO UPDATE SET groups = groups + excluded.groups",
-            [(commit.chain, peer, why, sign * groups) for (peer, why), groups in _credit_of(commit).items()],
-        )
 
     def state_before(self, height: int) -> RunState:
         """That which the commit at `height` follows."""
@@ -292,11 +270,3 @@ class Ledger:
         except sqlite3.Error as error:
             kind = Transient if isinstance(error, sqlite3.OperationalError) else NodeError  # Full, or busy.
             raise kind(f"The ledger {self.path} cannot be used: {error}.") from None
-
-
-def _credit_of(commit: Commit) -> Counter[tuple[str, str]]:
-    credit = Counter[tuple[str, str]]()
-    for each in commit.contributions:
-        outcomes = {**each.rejected, _ACCEPTED: each.accepted}
-        credit.update({(each.peer, outcome): groups for outcome, groups in outcomes.items()})
-    return credit

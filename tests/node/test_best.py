@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -33,8 +34,13 @@ def test_a_step_is_the_last_the_best_or_one_that_exists(run):
         resolve_step(run, "best")
     scored(run, 0.5, 0.1, 0.5, 0.2, None)
     assert [resolve_step(run, step) for step in (None, "best", 2)] == [5, 3, 2]
-    with pytest.raises(NodeError, match="no step 6"):
-        resolve_step(run, 6)
+    assert resolve_step(run, np.int64(2)) == 2
+    for step in (6, 10**30):
+        with pytest.raises(NodeError, match=f"no step {step}; its last is 5"):
+            resolve_step(run, step)
+    for step in (-1, -(10**30), 1.5, True, "last", ""):
+        with pytest.raises(NodeError, match="is no step"):
+            resolve_step(run, step)
 
 
 @pytest.mark.parametrize(
