@@ -1,6 +1,7 @@
 """builtin:number: full marks for a finished completion whose final number is the answer."""
 
 import re
+import unicodedata
 from fractions import Fraction
 from typing import Any
 
@@ -17,6 +18,14 @@ _DIGIT = re.compile(r"\d")
 _HEADING = re.compile(r"(?<![^\n])#{4,6} (?=[ *]*(?:[^\W\d]|\d+[.)] +\S).*\n\s*\S)")
 _LATEX_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
 _LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
+_FRACTION_SIGN = re.compile(r"[ \xa0]?([¼-¾⅐-⅞])")
+_MIXED = re.compile(
+    r"""
+    (?<!\w) (?<!\d[.,/]) (\d{1,3} (?:,\d{3}){1,4} | \d{1,15})
+    [ \xa0] (\d{1,9}) / (\d{1,9}) (?! \d | [./]\d )
+    """,
+    re.VERBOSE,
+)
 _BEFORE_A_PART = ("\\sqrt", "\\sqrt{", "^", "^{", "}{")
 _AFTER_A_PART = ("\\sqrt", "\\pi")
 
@@ -35,6 +44,10 @@ def final_number(value: object) -> Fraction | None:
     if "\\" in tail or "{" in tail:
         tail = _LATEX_FRACTION.sub(r"\1\2/\3\4", tail)
         tail = _LATEX_THOUSANDS.sub(",", tail)
+    if not tail.isascii():
+        tail = _FRACTION_SIGN.sub(_spelled_out, tail)
+    if "/" in tail:
+        tail = _MIXED.sub(_as_one_fraction, tail)
     matches = list(_NUMBER.finditer(tail))
     if not matches:
         return None
@@ -50,10 +63,22 @@ def final_number(value: object) -> Fraction | None:
     return -size if match["minus"] else size
 
 
+def _spelled_out(sign: re.Match[str]) -> str:
+    """The space parts it from a whole number before it, but must not part it from a minus."""
+    space = " " if sign[0] != sign[1] or sign.string[sign.start() - 1 : sign.start()].isdigit() else ""
+    return space + unicodedata.normalize("NFKC", sign[1]).replace("\u2044", "/")
+
+
+def _as_one_fraction(mixed: re.Match[str]) -> str:
+    """2 1/2 is 5/2. Before an improper fraction, as in 2 7/2, a number stands by itself."""
+    whole, over, under = (int(each.replace(",", "")) for each in mixed.groups())
+    return f"{whole * under + over}/{under}" if over < under else mixed[0]
+
+
 def has_number(value: object) -> bool:
     """Whether `final_number` finds one, at a fraction of its cost."""
     tail = after_marker(str(value))[1]
-    if "/" in tail or "\\" in tail or "^" in tail or "}" in tail or len(tail) > 1000:
+    if "/" in tail or "\\" in tail or "^" in tail or "}" in tail or len(tail) > 1000 or not tail.isascii():
         return final_number(value) is not None
     return _DIGIT.search(tail) is not None
 

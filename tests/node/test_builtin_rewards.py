@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 import weakref
+from fractions import Fraction
 
 import pytest
 from hypothesis import given
@@ -55,7 +56,7 @@ def test_a_completion_that_was_cut_off_gets_nothing():
     assert number(["10"], [10.0], [False]) == [0]
 
 
-@given(st.lists(st.sampled_from([*"01/.,-e a", "####", "9" * 5000]), max_size=6).map("".join))
+@given(st.lists(st.sampled_from([*"01/.,-e a½", "####", "9" * 5000]), max_size=6).map("".join))
 def test_the_quick_look_for_a_number_agrees_with_the_full_one(text):
     assert has_number(text) == (final_number(text) is not None)
 
@@ -178,6 +179,27 @@ def test_checking_walks_the_tasks_once_keeps_none_and_names_the_row():
 )
 def test_a_number_is_read_from_markdown_and_latex(text, right, wrong):
     assert number([text] * 2, [right, wrong], [True] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("It takes 2 1/2 hours.", "2.5"),
+        ("#### 2 1/2", "2.5"),
+        ("-2 1/2", "-2.5"),
+        ("1,000 3/4", "1000.75"),
+        (r"2 \frac{1}{2}", "2.5"),
+        ("2½", "2.5"),
+        ("2 ½", "2.5"),
+        ("-½", "-0.5"),
+        ("2 7/2", "3.5"),
+        ("0.2 1/2", "0.5"),
+        ("1/4 1/2", "0.5"),
+        ("2\n1/2", "0.5"),
+    ],
+)
+def test_a_whole_number_and_a_proper_fraction_are_one_number(text, value):
+    assert final_number(text) == Fraction(value)
 
 
 @pytest.mark.parametrize("text", [r"\sqrt{3}", r"3\pi", "2^3", r"\frac{x}{3}", r"1\frac{1}{3}"])
