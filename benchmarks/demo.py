@@ -1,8 +1,9 @@
 """Time the demo and `--help`, and report what the demo learned and sent.
 
-Run it alone, with the model already downloaded: python benchmarks/demo.py [FOLDER TO KEEP]
+Run it alone, with the model already downloaded.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -37,12 +38,15 @@ def watch(*command: str | Path) -> tuple[float, int]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", help="keep the demo's folder here")
+    kept = parser.parse_args().folder
     for title, command in (
         ("rollswarm --help", (ROLLSWARM, "--help")),
         ("pip --help", (sys.executable, "-m", "pip", "--help")),
     ):
         print(f"{title}: {median(seconds(*command) for _ in range(9)):.2f} s")
-    with nullcontext(sys.argv[1]) if sys.argv[1:] else tempfile.TemporaryDirectory() as folder:
+    with nullcontext(kept) if kept else tempfile.TemporaryDirectory() as folder:
         elapsed, peak = watch(ROLLSWARM, "demo", "--dir", folder)
         disk = 1024 * int(subprocess.check_output(["du", "-sk", folder]).split()[0])
         base, *steps = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())

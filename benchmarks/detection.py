@@ -2,6 +2,7 @@
 
 With --run, the folder of a finished `rollswarm demo`, the honest policy is its version 8, and there are
 10 groups. Without it, a tiny model is trained for 8 steps at the same rate, and there are 300 groups.
+It needs `toploc`: see toploc_peer.py.
 """
 
 import tempfile
@@ -178,7 +179,7 @@ def compare(home, gsm8k, numerics, groups, other_model, question_length):
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--run", type=Path)
+    options.add_argument("--run", type=Path, help="the demo's folder")
     arguments = options.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch, given = Path(name), (arguments.gsm8k, arguments.numerics)

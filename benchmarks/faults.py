@@ -7,7 +7,7 @@ ends the process, and its daemon with it. A freeze stops the process alone, or t
 import tempfile
 from pathlib import Path
 
-from bench import heading, row
+from bench import heading, parser, row
 
 # isort: split
 from kit.models import save_tiny_model
@@ -24,6 +24,7 @@ FAULTS = {
 
 
 def main():
+    parser(__doc__, gsm8k=False, numerics=False).parse_args()
     with tempfile.TemporaryDirectory() as scratch, Nodes(Path(scratch), echo=False) as nodes:
         team = Team(nodes, save_tiny_model(nodes.folder / "model")).found()
         team.hire()

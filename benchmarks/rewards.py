@@ -1,5 +1,6 @@
-"""What scoring costs: a start, a completion, and the check of a row. Run: python benchmarks/rewards.py"""
+"""What scoring costs: a start, a completion, and the check of a row."""
 
+import argparse
 import itertools
 import time
 from contextlib import closing
@@ -40,6 +41,7 @@ def measure(name, columns, wording):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("reward      start (s)  completion (ms)  row (µs)    medians of 5")
     for name, case in CASES.items():
         start, completion, row = map(median, zip(*(measure(name, *case) for _ in range(5)), strict=True))

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import heading, row
+from bench import heading, parser, row
 
 # isort: split
 from kit.homes import accepted, behind_routers, open_up
@@ -18,6 +18,7 @@ ROUTERS = ("plain", "randomising")
 
 
 def main():
+    parser(__doc__, gsm8k=False, numerics=False).parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
         behind_routers("plain", *ROUTERS) as hosts,

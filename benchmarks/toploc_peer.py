@@ -5,12 +5,16 @@ It is no dependency of the project. Install it with:
 """
 
 import torch
-from toploc import build_proofs_bytes, verify_proofs_bytes
 from transformers import DynamicCache
 
 from rollswarm.node.policy.bfloat16 import quick_bfloat16
 from rollswarm.node.policy.pack import Transcript
 from rollswarm.node.records import unpack_ids
+
+try:
+    from toploc import build_proofs_bytes, verify_proofs_bytes
+except ModuleNotFoundError as error:
+    raise SystemExit(f"{error}.\n\n{__doc__}") from None
 
 SETTINGS = {"decode_batching_size": 32, "topk": 128, "skip_prefill": True}
 

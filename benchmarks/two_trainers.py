@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from bench import heading, row
+from bench import heading, parser, row
 
 # isort: split
 from kit.nodes import Nodes, hashes, metrics
@@ -31,6 +31,7 @@ def train(nodes, gradients):
 
 
 def main():
+    parser(__doc__, gsm8k=False, numerics=False).parse_args()
     heading(
         "gradients", *(f"step {step}" for step in range(0, STEPS + 1, EVERY)), "steps by both", "median step"
     )

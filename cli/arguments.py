@@ -73,11 +73,11 @@ def _name(text: str) -> str:
 HOME = Path("~/.rollswarm")
 Home = Annotated[Path, typer.Option(metavar="DIR", help="The folder with this node's key and state.")]
 Listen = Annotated[
-    list[str] | None, _addresses("Where to listen, as /ip4/0.0.0.0/tcp/4001. The port is kept.")
+    list[str] | None, _addresses("Where to listen, as in /ip4/0.0.0.0/tcp/4001. Port 0 is the last start's.")
 ]
 Announce = Annotated[list[str] | None, _addresses("The address that others should dial, if it differs.")]
 Peer = Annotated[list[str] | None, _addresses("Another peer to dial, ending in /p2p/ID.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 Engine = Annotated[
     EngineName, typer.Option(help="What a worker generates with. auto: vLLM if it and a GPU are here.")
 ]
@@ -85,7 +85,9 @@ TensorParallel = Annotated[
     int,
     typer.Option(min=1, max=64, metavar="N", help="Have vLLM split the model over N GPUs, from --device up."),
 ]
-Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. Default: half the cores.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=1024, metavar="N", help="CPU threads. Default: half the cores.")
+]
 MaxMemory = Annotated[int | None, _cap("SIZE", "The most memory to use, as in 8GB.")]
 MaxGpuMemory = Annotated[int | None, _cap("SIZE", "The most GPU memory to use.")]
 MaxDisk = Annotated[
@@ -123,7 +125,8 @@ ReadersKey = Annotated[
     typer.Option(metavar="FILE", help="For a private run by invite: the owner's key, or an admitted one."),
 ]
 StepChoice = Annotated[
-    str | None, typer.Option(metavar="N|best", help="A step, or the best held-out score. Default: the last.")
+    str | None,
+    typer.Option(metavar="N|best", help="A step, or the best by its held-out score. Default: the last."),
 ]
 
 

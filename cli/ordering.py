@@ -77,7 +77,7 @@ def rollback(
 
 
 def amend(target: Target, run_file: RunFile, key: OwnersKey = None) -> None:
-    """Give a run the settings of an edited run file, without stopping it.
+    """Apply an edited run file to a run, without stopping it.
 
     Each trainer reads its own tasks and rewards again, from the files that it was started with.
     """

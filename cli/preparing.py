@@ -15,7 +15,7 @@ from .arguments import Device, Json, RunFile, StepChoice, Threads, parse_step
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put the files.")]) -> None:
-    """Write a run file, a reward and some tasks that work as they are."""
+    """Write a working run file, a reward and some tasks."""
     from ..node.report.words import printable
     from ..node.roles.starter import write_starter
 
@@ -27,14 +27,14 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to pu
 
 def check(
     run_file: RunFile,
-    groups: Annotated[int, typer.Option(min=1, max=256, help="How many tasks to sample.")] = 4,
+    groups: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="How many tasks to sample.")] = 4,
     as_json: Json = False,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
-    """Try a run with no swarm: check every task, and sample and score a few.
+    """Try a run file with no swarm.
 
-    The exit status is 1 if it found a problem.
+    It checks every task, and samples and scores a few. The exit status is 1 if it found a problem.
     """
     from ..node.roles.lifecycle import run_until_signalled
     from ..node.run.config import RunConfig
@@ -59,10 +59,16 @@ def evaluate(
     ] = None,
     step: StepChoice = None,
     samples: Annotated[
-        int, typer.Option("--samples", "-k", min=1, max=256, help="Samples of each task: the k of pass@k.")
+        int,
+        typer.Option(
+            "--samples", "-k", min=1, max=256, metavar="K", help="Samples of each task: the k of pass@k."
+        ),
     ] = 4,
     threshold: Annotated[
-        float | None, typer.Option(help="The least reward that passes. Default: the sum of the weights.")
+        float | None,
+        typer.Option(
+            metavar="REWARD", help="The least that passes. Default: the sum of the positive weights."
+        ),
     ] = None,
     as_json: Json = False,
     device: Device = "auto",

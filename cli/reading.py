@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..node.run.text import locate
-from .arguments import Device, Json, ReadersKey, RunFile, Target, Threads
+from .arguments import Device, Json, ReadersKey, RunFile, StepChoice, Target, Threads, parse_step
 from .text import Steps
 
 
@@ -75,7 +75,7 @@ def calibrate(
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
-    """Measure honest arithmetic, and print tolerances for the run file."""
+    """Measure the tolerances for proofs, as lines for the run file."""
     from ..node.roles.lifecycle import run_until_signalled
     from ..node.run.settings import read_settings
     from .screen import Screen
@@ -96,23 +96,18 @@ def calibrate(
 def export(
     home: Annotated[Path, typer.Argument(metavar="DIR", help="A node's folder.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The model folder to make.")],
-    step: Annotated[
-        str | None,
-        typer.Option(metavar="N|best", help="A step, or the best held-out score. Default: the last."),
-    ] = None,
+    step: StepChoice = None,
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Of a LoRA run: the peft adapter alone, not the merged model.")
     ] = False,
 ) -> None:
-    """Write the policy as a folder that transformers loads, with a model card."""
+    """Write a version as a model folder that transformers loads."""
     from .screen import Screen
 
-    if step not in (None, "best") and not (step.isdecimal() and len(step) < 18):
-        raise typer.BadParameter('it is a step\'s number or "best"', param_hint="--step")
+    asked = parse_step(step)
     with Screen() as screen:
         from ..node.policy.export import export
 
         screen.activity.doing("rebuilding and writing the model")
-        asked = step if step in (None, "best") else int(step)
         chosen = export(locate(home), locate(out), asked, adapter=adapter)
         screen.activity.note(f"Wrote step {chosen} to {out}.")

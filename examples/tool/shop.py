@@ -4,6 +4,21 @@ import random
 
 PRICES = {"anvil": 317, "bucket": 23, "compass": 58, "ladder": 146, "lantern": 79, "saddle": 462}
 
+# A small model has never seen a tool, and needs to be shown one in use. A larger one does not.
+WORKED_EXAMPLE = [
+    {"role": ("user", "assistant")[place % 2], "content": text}
+    for place, text in enumerate(
+        [
+            "What do 12 ropes cost?",
+            '<tool_call>{"name": "price", "arguments": {"item": "rope"}}</tool_call>',
+            "<tool_response>\n35\n</tool_response>",
+            '<tool_call>{"name": "calculator", "arguments": {"expression": "12 * 35"}}</tool_call>',
+            "<tool_response>\n420\n</tool_response>",
+            "They cost 420.",
+        ]
+    )
+]
+
 
 def price(item: str) -> int:
     """Look up what one item costs."""
@@ -14,4 +29,5 @@ def order(seed):
     """A function that takes a seed is an endless source of tasks."""
     dice = random.Random(seed)
     item, count = dice.choice(list(PRICES)), dice.randrange(2, 1000)
-    return {"prompt": f"What do {count} {item}s cost?", "answer": count * PRICES[item]}
+    question = {"role": "user", "content": f"What do {count} {item}s cost?"}
+    return {"prompt": [*WORKED_EXAMPLE, question], "answer": count * PRICES[item]}
