@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from ...node.errors import NodeError
 from ...node.records import OrderKind
 from ...node.report import panels
+from ...node.report.rollout_panels import Groups, HeldOut, Transcript, Transcripts
 from ...node.roles.archive import Unavailable
 from ...node.roles.vantage import Vantage
 
@@ -100,13 +101,13 @@ async def groups(
     source: Annotated[str | None, Query(max_length=128)] = None,
     least: Reward = None,
     most: Reward = None,
-) -> panels.Groups:
+) -> Groups:
     """A step's groups, or the recent steps', by any turn's worker, by source and by mean reward."""
     return await view.archive.groups(step=step, peer=peer, source=source, least=least, most=most)
 
 
 @router.get("/groups/{step}/{index}", dependencies=[Depends(_may_read_rollouts)])
-async def transcript(view: View, step: Number, index: Number) -> panels.Transcript:
+async def transcript(view: View, step: Number, index: Number) -> Transcript:
     """One group, with the verdict's evidence token by token."""
     try:
         return await view.archive.transcript(step, index)
@@ -115,13 +116,13 @@ async def transcript(view: View, step: Number, index: Number) -> panels.Transcri
 
 
 @router.get("/peers/{peer}/refused", dependencies=[Depends(_may_read_rollouts)])
-async def refused(view: View, peer: Annotated[str, Path(max_length=128)]) -> panels.Transcripts:
+async def refused(view: View, peer: Annotated[str, Path(max_length=128)]) -> Transcripts:
     """The groups for which a peer was banned."""
     return await view.archive.refused(peer)
 
 
 @router.get("/held-out/{task}")
-async def held_out(view: View, private: Private, task: Number) -> panels.HeldOut:
+async def held_out(view: View, private: Private, task: Number) -> HeldOut:
     """One held-out task across versions. Takes the token."""
     if not private:
         raise HTTPException(403, "The public view shows no held-out task.")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -37,8 +36,8 @@ class Stretch(NamedTuple):
 class Optimizing(Protocol):
     """An optimizer, on one device or over several ranks."""
 
-    @property
-    def pieces(self) -> list[list[Stretch]]: ...
+    pieces: list[list[Stretch]]
+
     def step(self, gradient: Gradient, training: Training, step: int) -> Iterator[Tensor]: ...
     def follow(self, gradient: Gradient, training: Training, step: int) -> None: ...
     def publish(self) -> None: ...
@@ -64,6 +63,7 @@ class Optimizer:
     def __init__(self, policy: Learned, state: dict[str, Tensor]) -> None:
         self.state = state
         """For each tensor, under "PART/NAME": its master, Adam's two moments and their step count."""
+        self.pieces = pieces_of(policy)
         self._policy = policy
 
     @classmethod
@@ -80,10 +80,6 @@ class Optimizer:
     @property
     def masters(self) -> list[Tensor]:
         return [self.state[f"master/{name}"] for name in self._policy.tensors]
-
-    @cached_property
-    def pieces(self) -> list[list[Stretch]]:
-        return pieces_of(self._policy)
 
     def read(self, stretch: Stretch) -> Tensor:
         return self.state[stretch.key].view(-1)[stretch.start : stretch.stop]

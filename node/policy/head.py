@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import describe
+from .memory import is_out_of_memory
 from .model import Policy
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,8 @@ class Head:
                 )
             return torch.allclose(ours, theirs[0], rtol=1e-6, atol=1e-6)
         except (AttributeError, IndexError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             log.info("this model's head cannot run apart: %s", describe(error))
             return False
 

@@ -145,6 +145,8 @@ class Packer:
             try:
                 *_, packed = self._run(together).member_logits()
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 log.info("this model cannot be packed: %s", describe(error))
                 return False
             return agree(packed, *self._run(alone).member_logits(), dtype=policy.model.dtype)

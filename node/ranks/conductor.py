@@ -13,7 +13,7 @@ from ...swarm.wire import Message
 from ..errors import NodeError, Transient, describe
 from ..policy.memory import is_out_of_memory
 from ..run.manifest import ModelFacts
-from .group import Group, RankLost
+from .group import Group, RankLost, Stranded
 from .holdings import OPTIMIZER, Holdings, Shelf
 from .lockstep import Halted
 from .pulse import Pulses
@@ -134,7 +134,7 @@ def _carry_out(request: Request, spent: Sequence[int], holdings: Holdings) -> _O
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             reply = request.carry_out(holdings)
         return _Outcome(reply=b"" if reply is None else reply.encode())
-    except RankLost:
+    except (RankLost, Stranded):
         raise
     except Exception as error:
         is_shortage, is_halt = is_out_of_memory(error), isinstance(error, Halted)

@@ -1,17 +1,21 @@
 """Generating on a sliced model. Each rank decodes jobs of its own, and every token gathers every layer."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from ..errors import NodeError
 from ..policy.engine import Progress, TransformersEngine
+from ..policy.memory import is_out_of_memory
 from ..policy.model import Policy
 from ..records import Completion, Job
 from .lockstep import Halted
 from .sliced import Sliced
+
+_RESTARTS = 16
+"""More than the times that another rank can halve its batch."""
 
 
 class _InStep(Policy):
@@ -29,8 +33,23 @@ class _InStep(Policy):
 def generate(sliced: Sliced, jobs: Sequence[Job], progress: Progress) -> list[tuple[Completion, ...]]:
     """On all ranks at once. It returns when the last of them is done."""
     try:
-        return TransformersEngine(_InStep(sliced)).generate(jobs, progress)
+        for _ in range(_RESTARTS):
+            try:
+                return TransformersEngine(_InStep(sliced)).generate(jobs, progress)
+            except NodeError:
+                if not sliced.lockstep.was_halted:  # If it was, an engine with one row has given up too soon.
+                    raise
+        raise Halted("another rank keeps failing")
     finally:
-        while sliced.lockstep.anyone(False):
-            with suppress(Halted):  # Whoever failed will try again with fewer rows, or report it.
-                sliced.run_for_others()
+        _see_the_others_through(sliced)
+
+
+def _see_the_others_through(sliced: Sliced) -> None:
+    failure = None
+    while sliced.lockstep.anyone(False):
+        try:
+            sliced.run_for_others()
+        except Exception as error:  # After a halt or a shortage, they try again with fewer rows.
+            failure = failure if isinstance(error, Halted) or is_out_of_memory(error) else error
+    if failure is not None:
+        raise failure

@@ -30,6 +30,16 @@ class RankLost(Transient):
         )
 
 
+class Stranded(Transient):
+    """This rank has failed within a collective, where the others wait for it. So it can only end."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(
+            f"This rank failed while it exchanged tensors with the others ({describe(error)}). If it ran "
+            "out of memory, start the trainer with more ranks. NCCL tells more with NCCL_DEBUG=INFO."
+        )
+
+
 @dataclass(frozen=True)
 class Line:
     """A gloo group on the CPU, whatever the device. Raises RankLost."""

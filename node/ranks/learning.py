@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -65,13 +64,10 @@ class SpreadOptimizer:
             for name, tensor in policy.tensors.items()
             for part in PARTS
         }
+        self.pieces = pieces_of(policy)
         self._policy = policy
         self._conductor = policy.conductor
         self._conductor.tell(StartOptimizer(seed=seed))
-
-    @cached_property
-    def pieces(self) -> list[list[Stretch]]:
-        return pieces_of(self._policy)
 
     def step(self, gradient: Gradient, training: Training, step: int) -> Iterator[Tensor]:
         """The masters come rounded, which is all that a patch needs, and half as much to send."""

@@ -3,6 +3,7 @@
 A pass is a chain of collectives, and a rank that fails in the middle of one, as when its memory runs out,
 would leave the others waiting for ever. So the ranks vote before each collective, once its buffers are
 allocated, and once more at the end. A rank that has failed says so in the next vote, and all stop there.
+Only one that fails within a collective itself cannot, and ends the trainer.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,10 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, Comm, ReduceScatter
 
 from ..policy.memory import is_out_of_memory
-from .group import Line, reaching
+from .group import Line, RankLost, Stranded
 
 
 class _Trouble(IntEnum):
@@ -33,6 +33,7 @@ class Lockstep:
     def __init__(self, line: Line) -> None:
         self._line = line
         self._halt: str | None = None
+        self._stranded: Stranded | None = None
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -42,14 +43,14 @@ class Lockstep:
             yield
         except Exception as error:
             if self._halt is None:
-                self._line.highest(_Trouble.MEMORY if is_out_of_memory(error) else _Trouble.OTHER, 0, 0)
+                self._highest(_Trouble.MEMORY if is_out_of_memory(error) else _Trouble.OTHER, 0, 0)
             raise
         self.vote(0)
 
     def vote(self, size: int) -> None:
         """For a collective of `size` values. After a halt it only raises, in case the first was caught."""
         if self._halt is None:
-            trouble, most, least = self._line.highest(_Trouble.NONE, size, -size)
+            trouble, most, least = self._highest(_Trouble.NONE, size, -size)
             if trouble:
                 self._halt = f"another rank {'ran out of memory' if trouble == _Trouble.MEMORY else 'failed'}"
             elif most != -least:
@@ -57,12 +58,35 @@ class Lockstep:
         if self._halt is not None:
             raise Halted(self._halt)
 
+    @property
+    def was_halted(self) -> bool:
+        """Whether the last block was given up for another rank's sake."""
+        return self._halt is not None
+
     def anyone(self, wants: bool) -> bool:
         """Between two blocks, on all ranks."""
-        return bool(self._line.highest(wants)[0])
+        return bool(self._highest(wants)[0])
+
+    @contextmanager
+    def collective(self, size: int) -> Iterator[None]:
+        self.vote(size)
+        try:
+            yield
+        except RuntimeError as error:
+            if not (is_out_of_memory(error) or isinstance(error, dist.DistBackendError)):
+                raise RankLost(None) from error
+            self._stranded = Stranded(error)
+            raise self._stranded from error
+
+    def _highest(self, *values: int) -> list[int]:
+        if self._stranded is not None:
+            raise self._stranded
+        return self._line.highest(*values)
 
 
-class _Voted(Comm):
+class _Voted:
+    """As FSDP2's own collectives, whose base classes are private."""
+
     def __init__(self, lockstep: Lockstep) -> None:
         self._lockstep = lockstep
 
@@ -70,19 +94,17 @@ class _Voted(Comm):
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-class VotedAllGather(_Voted, AllGather):
+class VotedAllGather(_Voted):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
     ) -> Any:
-        self._lockstep.vote(input_tensor.numel())
-        with reaching(None):
+        with self._lockstep.collective(input_tensor.numel()):
             return dist.all_gather_single(output_tensor, input_tensor, group, async_op)
 
 
-class VotedReduceScatter(_Voted, ReduceScatter):
+class VotedReduceScatter(_Voted):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> Any:
-        self._lockstep.vote(input_tensor.numel())
-        with reaching(None):
+        with self._lockstep.collective(input_tensor.numel()):
             return dist.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)

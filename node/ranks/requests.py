@@ -181,7 +181,8 @@ class Forward(Request):
         model, ours.output = ours.reference if self.of_reference and not is_bare else ours.model, None
 
         def work() -> Tensor:
-            with torch.autocast(ours.group.device.type, torch.bfloat16, enabled=self.autocast):
+            # Autocast's cache would keep a whole bfloat16 copy of every layer that was gathered.
+            with torch.autocast(ours.group.device.type, torch.bfloat16, self.autocast, cache_enabled=False):
                 pack = model.packer.pack(members, recompute=self.recompute)
                 reading = pack.read(
                     self.temperature, entropy=self.entropy, witness=Docket(cases) if cases else None

@@ -1,6 +1,6 @@
 """One rank's slice of a model: some rows of each tensor. FSDP2 gathers a layer just while it runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -138,14 +138,14 @@ class Sliced:
 def _without_values() -> Iterator[None]:
     """Parameters are built on the meta device, and buffers as ever, since a model computes those itself."""
 
-    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(hollow):
         yield
 
 
-def _layers(model: nn.Module, name: str) -> list[nn.Module]:
+def _layers(model: nn.Module, name: str) -> Sequence[nn.Module]:
     """Inner ones first, as FSDP2 wants them."""
     layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     if not layers:

@@ -8,7 +8,7 @@ from ...swarm.wire import MIB
 from ..errors import NodeError
 from ..run.exams import Exam, Exams
 from ..run.folder import Run
-from .panels import HeldOut, Sitting
+from .rollout_panels import HeldOut, Sitting
 
 MAX_SITTINGS = 32
 _MAX_READ = 64 * MIB

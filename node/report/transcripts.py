@@ -24,7 +24,7 @@ from ..records import (
     unpack_halves,
     unpack_ids,
 )
-from .panels import GroupRow, Move, Outcome, Sample, Token, Transcript, TurnRow
+from .rollout_panels import GroupRow, Move, Outcome, Sample, Token, Transcript, TurnRow
 from .spelling import Spelling
 
 MAX_TOKENS = 1 << 15

@@ -15,7 +15,7 @@ from ..errors import NodeError
 from ..recipe import LONE
 from ..records import Batch, Commit, CommitKind, Dossier
 from ..report import sittings
-from ..report.panels import GroupRow, Groups, HeldOut, Transcript, Transcripts
+from ..report.rollout_panels import GroupRow, Groups, HeldOut, Transcript, Transcripts
 from ..report.spelling import Spelling
 from ..report.transcripts import Transcriber, is_shown, rows_of
 from ..report.words import size

@@ -116,6 +116,7 @@ class Attempts:
             return
         refusals = self._intake.board.tally.settle()
         part = Part(groups=tuple(groups), refusals=refusals, remarks=remarks, is_left_out=own is None)
+        del own  # Ranks would hold it beside the sum.
         self.sums[round_.id], self._parts[round_.id] = total, (step, part)
         self._parted.ring()
         if round_.leader == self._network.id:
@@ -146,6 +147,8 @@ class Attempts:
         )
 
     async def _own_part(self, round_: Round, defer: bool) -> tuple[list[Group], Remarks, Gradient | None]:
+        if self.is_over(round_):  # An amendment may have planned slots that our files cannot fill.
+            raise _Superseded
         groups, remarks, claims = await self._intake.collect(round_, defer=defer)
         started = self._clock()
         try:

@@ -106,11 +106,8 @@ class Trainer:
     async def _steps(self, await_workers: int) -> None:
         run, team = self._run, self._team
         while True:
-            if (
-                team.round is not None
-                and team.round.terms == self._terms
-                and team.round.id not in self._tried
-            ):
+            is_fit = self._terms == terms_of(run.state) and not self._misfit
+            if is_fit and team.round and team.round.terms == self._terms and team.round.id not in self._tried:
                 self._intake.arrange(team.round)  # So that workers do not wait for a checkpoint.
             await self._upkeep.keep_up(self._attempts.sums)
             state, round_ = run.state, team.round
@@ -156,6 +153,7 @@ class Trainer:
         intake = self._intake
         intake.board.clear(state.epoch, state.recipe.training.groups_per_step)
         intake.subject = await self._compute(intake.subject.under, state.recipe)
+        intake.subject.course.director.abandon()
         self._updater.loss_function = intake.subject.course.loss_function
         self._terms, self._misfit = terms_of(state), intake.subject.course.differences(state.recipe)
         if self._misfit:

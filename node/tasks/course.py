@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ...swarm.wire import derive
 from ..errors import NodeError
-from ..recipe import Fingerprint, Loss, Recipe, SourceTerms, Verification
+from ..recipe import LONE, Fingerprint, Loss, Recipe, SourceTerms, Verification
 from ..records import Rollout
 from ..run.code import Code, Workbench
 from ..run.settings import ONE_TURN, LossSettings, Settings
@@ -35,8 +35,8 @@ class Course:
         """Paths in `settings` are relative to `beside`. Names in `given` stand for its values."""
         bench = Workbench(beside, given or {})
         loss_function = bench.code(settings.loss.use) if settings.loss.use else None
-        source = open_source(settings, bench)
         with ExitStack() as stack:
+            source = stack.enter_context(closing(open_source(settings, bench)))
             scorer = stack.enter_context(closing(Scorer(settings.rewards, bench)))
             director = stack.enter_context(closing(Director(settings, bench)))
             if director.sources and settings.share:
@@ -54,6 +54,7 @@ class Course:
 
     def close(self) -> None:
         """End the processes of the owner's code."""
+        self.source.close()
         self.scorer.close()
         self.director.close()
 
@@ -122,6 +123,9 @@ class Course:
             if [each and each.digest for each in mine] != [each and each.digest for each in theirs]:
                 here, there = (", ".join(map(str, each)) for each in (mine, theirs))
                 found.append(f"This {role}'s {what} differ from the run's: {here} here, {there} in the run.")
+        here, there = (", ".join(each.name for each in terms.sources) or LONE for terms in (ours, recipe))
+        if here != there and not found:  # A lone source's name is no part of its digest.
+            found.append(f'This {role}\'s source of tasks is named "{here}", and the run\'s "{there}".')
         return " ".join(found)
 
     def mark(

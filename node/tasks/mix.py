@@ -1,7 +1,7 @@
 """A run's sources as one. Most runs have just the one."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ...swarm.wire import derive
@@ -11,8 +11,10 @@ from .task import Source, Task
 
 
 class Mix(Source):
-    def __init__(self, parts: dict[str, Source]) -> None:
+    def __init__(self, parts: dict[str, Source], close: Callable[[], None]) -> None:
         self.parts = parts
+        self.close = close
+        """Ends the process, if any, in which the owner's code makes tasks."""
         digests, sizes = [each.digest for each in parts.values()], [each.size for each in parts.values()]
         self.digest = derive(*parts, *digests) if digests[1:] else digests[0]
         self.size = None if None in sizes else sum(filter(None, sizes))

@@ -21,6 +21,8 @@ _GUARD = 'read _; kill -s KILL -- "-$0"'
 """Ends the child's process group once our end of a pipe is closed, however we died. A thread of the child
 could not, since a stuck function may hold the interpreter's lock."""
 
+LOADING_SECONDS = 600.0
+"""To load the owner's code, which may fetch a model."""
 _GLANCE = 0.25
 """Seconds between looks at the child: a process that it forked may keep its pipes open."""
 _MAX_LOGGED = 16_384

@@ -2,20 +2,26 @@
 
 import inspect
 import itertools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ...swarm.wire import derive
-from ..errors import NodeError, describe
-from ..run.code import Code, line_of
-from .dice import seeded
+from ..errors import NodeError
+from ..run.code import Code
 from .endless import Maker
-from .episodes.environment import call_by_name, close, is_environment
+from .episodes.environment import is_environment
+from .foundry import Botched, Foundry
 from .task import Task
+from .wanted import Wanted
 
 HELD_OUT_SEEDS = 1 << 20
 """Held-out tasks have the seeds below this, and training tasks those from here to 2³¹."""
+MAX_FAILURES = 8
+"""For one place in training. Fewer are passed over, or one bad seed would stop every trainer."""
+
+log = logging.getLogger(__name__)
 
 
 def takes_a_seed(code: Code, options: dict[str, Any]) -> bool:
@@ -33,7 +39,8 @@ def takes_a_seed(code: Code, options: dict[str, Any]) -> bool:
 class Seeded(Maker):
     name: str
     code: Code
-    options: dict[str, Any]
+    wanted: Wanted
+    foundry: Foundry
     level: int | None = None
 
     def __post_init__(self) -> None:
@@ -41,8 +48,15 @@ class Seeded(Maker):
         self._is_environment = is_environment(self.code.value)
 
     def for_training(self, seed: int, place: int) -> Iterator[dict[str, Any]]:
-        dice = (int.from_bytes(derive("task", seed, place, attempt)) for attempt in itertools.count())
-        return (self._row(HELD_OUT_SEEDS + each % ((1 << 31) - HELD_OUT_SEEDS)) for each in dice)
+        failures = 0
+        for attempt in itertools.count():
+            dice = int.from_bytes(derive("task", seed, place, attempt))
+            try:
+                yield self._row(HELD_OUT_SEEDS + dice % ((1 << 31) - HELD_OUT_SEEDS))
+            except NodeError as error:
+                if (failures := failures + 1) == MAX_FAILURES:
+                    raise
+                log.warning("%s That seed is passed over.", error)
 
     def for_evaluation(self) -> Iterator[dict[str, Any]]:
         return map(self._row, itertools.count())
@@ -63,17 +77,11 @@ class Seeded(Maker):
     def _row(self, seed: int) -> dict[str, Any]:
         given = {"seed": seed} | ({} if self.level is None else {"difficulty": self.level})
         try:
-            with seeded(seed):
-                if self._is_environment:
-                    made = call_by_name((environment := self.code.value(**self.options)).reset, given)
-                    close(environment)
-                else:
-                    made = self.code.value(**self.options, **given)
-        except (Exception, SystemExit) as error:
+            made = self.foundry.make(self.wanted, given)
+        except Botched as error:
             unset = "'difficulty'" in str(error) and self.level is None
             remedy = " Give its levels as tasks.difficulty = [LOWEST, HIGHEST]." if unset else ""
-            where = f"{line_of(error, self.code.name)}, with the seed {seed}"
-            raise NodeError(f"{self.name} raised {describe(error)}{where}.{remedy}") from None
+            raise NodeError(f"{self.name} {error}, with the seed {seed}.{remedy}") from None
         if not isinstance(made, str | list | dict):
             raise NodeError(
                 f"{self.name} gave {repr(made)[:60]} for a seed. Return one task: its prompt, or a "

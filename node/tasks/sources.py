@@ -1,5 +1,6 @@
 """From [tasks] in a run file to a source of tasks."""
 
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from ..run.settings import Settings, SourceSettings
 from ..run.text import locate
 from . import arithmetic
 from .endless import Endless, Maker, reserve_from
+from .episodes.casting import find_code
 from .formats.files import read_file
 from .formats.hub import read_hub
 from .formats.objects import read_generator, read_given
+from .foundry import Foundry
 from .gym import Gym
 from .mix import Mix
 from .reserve import Quota, Reserve
@@ -27,10 +30,19 @@ from .wording import Wording
 
 def open_source(settings: Settings, bench: Workbench) -> Mix:
     """Reads and checks every row. A prompt that any source holds out is in the stream of none."""
+    with ExitStack() as stack:
+        foundry = stack.enter_context(closing(Foundry(settings.episodes.timeout)))
+        mix = Mix(_sources(settings, bench, foundry), foundry.close)
+        stack.pop_all()
+    return mix
+
+
+def _sources(settings: Settings, bench: Workbench, foundry: Foundry) -> dict[str, Source]:
     parts, seed = settings.tasks.parts, settings.training.seed
     quotas = Quota.of(settings.eval.tasks).split(len(parts))
     opened = {
-        name: _read(part, quota, bench) for (name, part), quota in zip(parts.items(), quotas, strict=True)
+        name: _read(part, quota, bench, foundry)
+        for (name, part), quota in zip(parts.items(), quotas, strict=True)
     }
     barred = np.concatenate([reserve.ranks for _, reserve in opened.values()])
 
@@ -39,17 +51,19 @@ def open_source(settings: Settings, bench: Workbench) -> Mix:
             return Table(training, replace(reserve, ranks=barred), seed)
         return Endless(training, Wording(part), replace(reserve, ranks=barred), seed, part.difficulty)
 
-    return Mix({name: source(parts[name], *each) for name, each in opened.items()})
+    return {name: source(parts[name], *each) for name, each in opened.items()}
 
 
-def _read(part: SourceSettings, quota: Quota, bench: Workbench) -> tuple[Spool | Maker, Reserve]:
+def _read(
+    part: SourceSettings, quota: Quota, bench: Workbench, foundry: Foundry
+) -> tuple[Spool | Maker, Reserve]:
     wording, options = Wording(part), part.source_options
     own_options = part.options.get("held_out", {})
     if not isinstance(own_options, dict) or (own_options and not part.held_out):
         raise NodeError(
             "tasks.options.held_out is for a table of the options of the source in tasks.held_out."
         )
-    training = _open(part.source, options, wording, bench, "source")
+    training = _open(part.source, options, wording, bench, foundry, "source")
     if isinstance(training, Spool) and part.difficulty:
         raise NodeError(
             f"{training.name} is a fixed list of tasks, and difficulty is for a source that makes them: "
@@ -61,19 +75,19 @@ def _read(part: SourceSettings, quota: Quota, bench: Workbench) -> tuple[Spool |
         return training, reserve_from(training, wording, quota, part.difficulty, is_apart=False)
     is_same = part.held_out == part.source
     shared = {key: each for key, each in options.items() if key != "split" and is_same}
-    apart = _open(part.held_out, shared | own_options, wording, bench, "held_out")
+    apart = _open(part.held_out, shared | own_options, wording, bench, foundry, "held_out")
     if isinstance(apart, Spool):
         return training, Reserve.whole(apart, quota)
     return training, reserve_from(apart, wording, quota, part.difficulty if is_same else None, is_apart=True)
 
 
 def _open(
-    name: str, options: dict[str, Any], wording: Wording, bench: Workbench, setting: str
+    name: str, options: dict[str, Any], wording: Wording, bench: Workbench, foundry: Foundry, setting: str
 ) -> Spool | Maker:
     splits = ("train",) if setting == "source" else ("test", "validation")
     is_code = callable(bench.given[name]) if name in bench.given else name.rpartition(":")[0].endswith(".py")
     if is_code and takes_a_seed(code := bench.code(name), options):
-        return Seeded(Path(name).name, code, options)
+        return Seeded(Path(name).name, code, find_code(name, options, bench)[0], foundry)
     if name in bench.given:
         return Spool(name, read_given(name, bench, options, splits), wording)
     if name.startswith("hf:"):

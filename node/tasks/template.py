@@ -55,7 +55,10 @@ class Template:
             messages = [{"role": "user", "content": "\n".join(results)}]
         text = self._after_reply(messages, self._knows_tools)
         ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return ids[ids[:1] == [last_token] :]  # The model may have ended its turn as the template would.
+        # The model may have ended its turn as the template would, which may put a space before the end.
+        if last_token in ids[:2] and not self._tokenizer.decode(ids[: ids.index(last_token)]).strip():
+            return ids[ids.index(last_token) + 1 :]
+        return ids
 
     def _after_reply(self, messages: Chat, with_tools: bool) -> str:
         messages = [

@@ -100,9 +100,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def start_ranks(nodes, *arguments, size=2, first=0, port=None):
+def start_ranks(nodes, *arguments, size=2, first=0, port=None, starved=None):
     """What torchrun does, but with forks, and with nobody to end the rest when one dies."""
-    start = partial(nodes.start, program=(sys.executable, "-m", "kit.ranks"))
+    start = partial(
+        nodes.start, program=("env", f"STARVED_RANK={starved}", sys.executable, "-m", "kit.ranks")
+    )
     port = port or free_port()
     return [start(rank, size, port, *arguments, "--threads", 1) for rank in range(first, size)]
 
@@ -136,5 +138,7 @@ if __name__ == "__main__":
     from rollswarm.cli.main import main
 
     os.environ.update(place(*sys.argv[1:4]))
+    if os.environ.get("STARVED_RANK") == sys.argv[1]:
+        torch.distributed.reduce_scatter_single = mock.Mock(side_effect=RuntimeError("can't allocate memory"))
     del sys.argv[1:4]
     main()

@@ -90,7 +90,10 @@ async def test_the_turns_of_an_episode_share_its_room_for_tokens(machine, thinni
     monkeypatch.setattr(transcripts, "MAX_TOKENS", 4 * 5)
     short = await Archive(machine.run, None).transcript(1, thinning.slot.index)
     assert [each.text for each in short.samples] == [each.text for each in whole.samples]
-    assert [4, 2, 1] in [[move.tokens for move in each.moves] for each in short.samples]
+    longest = max(zip(whole.samples, short.samples, strict=True), key=lambda pair: len(pair[0].tokens))
+    assert len(longest[1].moves) == 3 and len(longest[1].tokens) < len(longest[0].tokens)
+    for sample in short.samples:  # What there is no room for is one piece of each turn.
+        assert sum(move.tokens for move in sample.moves) == len(sample.tokens) <= 5 + len(sample.moves)
 
 
 async def test_groups_are_found_by_source_and_by_the_worker_of_any_turn(machine):

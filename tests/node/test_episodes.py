@@ -1,9 +1,11 @@
 """Environments: what is played, what is learned from it, and what a failure costs."""
 
 import os
+import random
 import re
 import time
 from pathlib import Path
+from signal import pause
 
 import pytest
 import torch
@@ -169,6 +171,12 @@ def test_an_episode_reads_as_the_template_would_render_it_whole(template):
     assert stage.text(rollout) == tokenizer.apply_chat_template(chat, tokenize=False) + "c</s>"
 
 
+def test_an_end_token_that_the_template_puts_after_a_space_is_not_doubled():
+    template = "{% for m in messages %}{{ m.content }}{{ ':' if m.role == 'user' else ' </s>' }}{% endfor %}"
+    with staged(tiny_tokenizer(template), tasks=Counter) as stage:
+        assert stage.text(stage.play("abc").rollouts[0]) == "Count.:a</s>1:b</s>2:c</s>"
+
+
 def test_a_base_model_gets_a_labelled_dialogue_that_stop_strings_keep_to_its_own_part():
     with staged(tiny_tokenizer(None), tasks=Counter, sampling={"stop": ["."]}, context=80) as stage:
         [rollout] = stage.play([" a. User: 9", " b. c", " c"]).rollouts
@@ -200,6 +208,55 @@ def test_a_slow_environment_holds_up_no_other_group_and_is_closed_at_the_turn_li
         hanging = stage.turn(slow.result(), ["hang"], place=1)
         wait_for(hanging.running, "the turn to start")
     assert hanging.done(), "closing the course ends it"
+
+
+def test_environments_are_closed_when_their_episodes_are_abandoned_and_when_the_trainer_stops(tmp_path):
+    closed = tmp_path / "closed"
+    with staged(tasks={"source": Counter, "options": {"folder": str(tmp_path)}}) as stage:
+        begun = stage.turn((), ["a", "b"]).result()
+        stage.course.director.abandon()
+        assert [observations(each) for each in stage.turn(begun, ["a", "b"]).result()] == [["1", "2"]] * 2
+        assert closed.read_text() == "11"
+    assert closed.read_text() == "1122"
+
+
+def test_a_task_is_made_as_it_is_played_whatever_its_columns_and_the_order_of_a_set(tmp_path):
+    class Secret:
+        async def reset(self, seed, difficulty=0):
+            self.secret = random.choice(list({f"word{each}" for each in range(50 + difficulty)}))
+            return {"question": "Which?", "answer": self.secret, "difficulty": "easy", "x": float("nan")}
+
+        def step(self, reply):
+            return None, float(reply == self.secret), True
+
+        async def close(self):
+            (tmp_path / "closed").touch()
+
+    with staged(tasks={"source": Secret, "prompt": "{question} ({difficulty})"}) as stage:
+        assert stage.play([stage.course.source.at(0).columns["answer"]], ["no"]).scores.rewards == [1, 0]
+    assert (tmp_path / "closed").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda: 1 / 0, "raised ZeroDivisionError"),
+        (lambda: os._exit(3), "status 3"),
+        (pause, "took over 1 s"),
+    ],
+    ids=["raises", "crashes", "hangs"],
+)
+def test_a_seed_that_makes_no_task_is_passed_over(tmp_path, caplog, fault, cause):
+    def make(seed):
+        if (once := tmp_path / "once").exists():
+            once.unlink()
+            fault()
+        return f"Say {seed}."
+
+    with staged(tasks=make, rewards=lambda completions: [0], episodes={"timeout": 1}) as stage:
+        (tmp_path / "once").touch()
+        assert stage.course.source.at(99).prompt.startswith("Say")
+    assert cause in caplog.text and "passed over" in caplog.text
 
 
 def test_an_environment_may_answer_tasks_that_come_from_elsewhere():
@@ -241,6 +298,7 @@ class Mute(Counter):
 @pytest.mark.parametrize(
     ("tables", "cause"),
     [
+        ({"tasks": lambda seed: {"prompt": "a", "more": iter(lambda: 0, 1)}}, "not plain data"),
         ({"tasks": Mute}, "gave None for a seed. Return one task"),
         ({"tasks": {"source": Counter, "difficulty": [1, 2]}}, 'reset takes no "difficulty"'),
         ({"tasks": {"source": Counter, "options": {"size": 1}}}, "raised TypeError.*size"),

@@ -210,6 +210,11 @@ def unexplained(city: str):
     pass
 
 
+def lazy(city: str):
+    """Would show the model a generator."""
+    yield city
+
+
 def unspeakable(server: socket.socket):
     """Takes what JSON cannot give."""
 
@@ -219,6 +224,7 @@ def unspeakable(server: socket.socket):
     [
         (untyped, 'must take "city" by name and with a type'),
         (unexplained, "has no docstring"),
+        (lazy, "yields. Let it return"),
         (unspeakable, "an argument that JSON cannot give"),
         (lambda: 1, "not a function with a name"),
     ],

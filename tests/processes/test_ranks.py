@@ -166,24 +166,27 @@ def test_another_failure_names_its_rank_and_leaves_the_ranks_in_step(pair, condu
 
 def test_a_proof_is_judged_in_the_training_pass_on_whichever_rank_runs_it(pair):
     one, two = pair()
-    answers = cheats.honest(one.subject.policy, JOBS[:2])
+    answers, ranks = cheats.honest(one.subject.policy, JOBS[:2]), {}
 
     def train_on(answers):
         hearing = Hearing(list(zip(JOBS, answers, strict=False)), strict=Tolerance())
         transcripts = [case.transcript for case in hearing.witness.unheard()]
-        wave = next(two.packer.forward(transcripts, 16))
-        assert len(wave.packs) == 2 and transcripts[4] in wave.packs[1][0]
-        wave.read(1.0, witness=hearing.witness)
-        assert not hearing.witness.unheard(wave.members)
+        for wave in two.packer.forward(transcripts, 16):
+            ranks.update((each, rank) for rank, (pack, _) in enumerate(wave.packs) for each in pack)
+            wave.read(1.0, witness=hearing.witness)
+            assert not hearing.witness.unheard(wave.members)
         return hearing.finish(two.packer)
 
     for asked, answer, found in zip(JOBS, answers, train_on(answers), strict=False):
         for (ours, _), (theirs, _) in zip(found, observe(one.packer, asked, answer), strict=True):
             assert ours.leads == pytest.approx(theirs.leads, abs=1e-4)
-    first, *rest = answers[1]
-    with pytest.raises(Refuted) as refuted:
-        train_on([answers[0], [first.model_copy(update={"proof": bytes(len(first.proof))}), *rest]])
-    assert refuted.value.job is JOBS[1]
+    cases = Hearing(list(zip(JOBS, answers, strict=False))).witness.unheard()
+    for rank in (0, 1):
+        case = next(each for each in cases if ranks[each.transcript] == rank)
+        forged = case.completion.model_copy(update={"proof": bytes(len(case.completion.proof))})
+        with pytest.raises(Refuted) as refuted:
+            train_on([[forged if each is case.completion else each for each in said] for said in answers])
+        assert refuted.value.job is case.job
 
 
 def test_ranks_with_unequal_work_generate_one_devices_tokens_even_if_memory_runs_out(pair, conductor):
@@ -194,6 +197,20 @@ def test_ranks_with_unequal_work_generate_one_devices_tokens_even_if_memory_runs
     assert tokens(generate_honestly(two.packer, JOBS, "exact")) == tokens(expected)
     rough = generate_honestly(two.packer, JOBS[:1], "bf16")
     assert rough == generate_honestly(one.packer, JOBS[:1], "bf16") != expected[:1]
+
+
+def test_a_rank_with_one_row_does_not_give_up_for_anothers_shortage(pair, conductor):
+    one, two = pair()
+    jobs = [job([0, 40 + rows], name=rows, rows=rows, limit=20, stop_ids=(1,)) for rows in (1, 8)]
+    conductor.tell(Sabotage(rank=1, backward=False, at=12))
+    expected, found = (generate_honestly(each.packer, jobs, "exact") for each in (one, two))
+    assert tokens(found) == tokens(expected)
+
+
+def test_a_shortage_while_packing_is_tried_is_not_taken_for_a_verdict(pair, conductor):
+    _, two = pair()
+    conductor.tell(Sabotage(rank=1, backward=False, at=2))
+    assert two.packer.within_memory(lambda: two.packer.can_pack)
 
 
 def tokens(answers):

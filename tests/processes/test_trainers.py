@@ -87,7 +87,7 @@ def test_trainers_join_a_moving_run_outlive_its_founder_and_lose_nothing_when_al
     ("edit", "named"),
     [
         (("rewards.py", "/ 300", "/ 301"), "This trainer's rewards (their code, order or weights) differ"),
-        (("tasks.jsonl", "Say", "Tell"), "This trainer's tasks (their rows, or the [tasks] settings) differ"),
+        (("tasks.jsonl", "Say", "Tell"), "This trainer's tasks (their rows, their code, or the [tasks]"),
     ],
     ids=["rewards", "tasks"],
 )
@@ -142,3 +142,16 @@ def test_the_owner_recovers_from_a_lost_quorum_and_amends_and_revokes(nodes, tmp
     assert set(nodes.status(team.homes[0])["peers"][-1]["rejected"]) <= {"stale"}
     with Folder(team.homes[0]).current_run() as run:
         assert run.state.recipe.training.learning_rate == 0.002
+
+
+def test_a_trainer_that_lacks_a_new_source_only_votes(nodes, model_folder):
+    team = Team(nodes, model_folder, size=2).found()
+    team.trainers[0].destroy()
+    team.run_file = write_run(nodes.folder / "new", model_folder, training=team.training)
+    team.run_file.write_text(team.run_file.read_text().replace("[tasks]\n", '[[tasks.mix]]\nname = "new"\n'))
+    team.start(0)
+    team.trainers[1].says("It only votes")
+    team.hire()
+    team.trains(0)
+    team.trainers[1].until(lambda: team.step(1) >= 2, "the steps that it voted for")
+    team.stop()

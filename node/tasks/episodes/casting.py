@@ -28,13 +28,14 @@ def cast_of(part: SourceSettings, limits: Episodes, bench: Workbench) -> tuple[C
             f"{part.source} is an environment with tasks of its own. Remove environment and held_out."
         )
     if makes_tasks:
-        found.append(_find(part.source, part.source_options, bench))
+        found.append(find_code(part.source, part.source_options, bench))
     elif part.environment:
         if not isinstance(options := part.options.get("environment", {}), dict):
             raise NodeError("tasks.options.environment is for a table of the options of tasks.environment.")
-        found.append(_find(part.environment, options, bench))
+        found.append(find_code(part.environment, options, bench))
     environment = found[-1][0] if found[len(tools) :] else None
-    return (Cast(tools, environment, makes_tasks), derive(*(each for _, each in found))) if found else None
+    cast = Cast(tools, environment, makes_tasks, has_levels=part.difficulty is not None)
+    return (cast, derive(*(each for _, each in found))) if found else None
 
 
 def _is_environment(source: str, bench: Workbench) -> bool:
@@ -55,10 +56,11 @@ def _tool(use: str, limits: Episodes, bench: Workbench) -> tuple[Wanted, bytes]:
             f'tasks.tools: "{use}" is neither a function, as "tools.py:search", nor one of: '
             f"{', '.join(_BUILTINS)}."
         )
-    return _find(use, {}, bench)
+    return find_code(use, {}, bench)
 
 
-def _find(use: str, options: dict[str, Any], bench: Workbench) -> tuple[Wanted, bytes]:
+def find_code(use: str, options: dict[str, Any], bench: Workbench) -> tuple[Wanted, bytes]:
+    """For a child process, with its digest."""
     if use in bench.given:
         return Wanted(use, pickled(use, bench.given[use]), options), derive(outline(bench.given[use]))
     found = bench.find(use)

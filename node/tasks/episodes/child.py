@@ -1,6 +1,5 @@
 """A process that runs tools and environments, one request at a time, until its trainer hangs up."""
 
-import inspect
 import numbers
 import pickle
 import random
@@ -10,9 +9,8 @@ from typing import Any
 from ...errors import NodeError, describe
 from ...run.reference import line_of
 from ..process import open_line
-from ..rewards.function import event_loop
 from ..wanted import Wanted
-from .environment import call_by_name, close, is_environment
+from .environment import awaited, call_by_name, close, is_environment
 from .messages import Cast, Close, Reset, Result, Step, ToolError, Use
 from .tools import Tool, as_text
 
@@ -48,7 +46,7 @@ class _Stage:
             if request.tool not in tools:
                 raise ToolError(f"there is no such tool. There are: {', '.join(tools)}")
             random.seed(request.dice)
-            return Result(self._cut(as_text(_awaited(tools[request.tool](request.arguments)))))
+            return Result(self._cut(as_text(awaited(tools[request.tool](request.arguments)))))
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             if not isinstance(error, ToolError | TimeoutError):
                 traceback.print_exc()
@@ -65,7 +63,7 @@ class _Stage:
                     return self._reset(request, wanted.options)
                 case Step():
                     random.seed(request.dice)
-                    return self._result(_awaited(self._episodes[request.number][1].step(request.reply)))
+                    return self._result(awaited(self._episodes[request.number][1].step(request.reply)))
                 case Close():
                     close(self._episodes.pop(request.number)[1])
                     return Result()
@@ -78,16 +76,14 @@ class _Stage:
             )
 
     def _reset(self, request: Reset, options: dict[str, Any]) -> Result:
-        offered, makes_tasks = request.offered, self._casts[request.source].makes_tasks
+        offered, cast = request.offered, self._casts[request.source]
         random.seed(offered["seed"])
         self._episodes[request.number] = request.source, None
         environment = self._classes[request.source](**options)
         self._episodes[request.number] = request.source, environment
-        if makes_tasks:
-            made = call_by_name(
-                environment.reset, {key: offered[key] for key in ("seed", "difficulty") if key in offered}
-            )
-            if (made.get("prompt") if isinstance(made, dict) else made) != offered.get("prompt"):
+        if cast.makes_tasks:
+            given = {key: offered[key] for key in ("seed", "difficulty")[: 1 + cast.has_levels]}
+            if not _is_worded_as(call_by_name(environment.reset, given), offered):
                 raise NodeError("gave two prompts for one seed. Let reset depend on its arguments alone")
         elif call_by_name(environment.reset, offered) is not None:
             raise NodeError("is tasks.environment, so its tasks have their prompts. Let reset return None")
@@ -108,6 +104,13 @@ class _Stage:
         return text.encode(errors="replace").decode()
 
 
+def _is_worded_as(made: Any, columns: dict[str, Any]) -> bool:
+    """Only words are compared, since other values may not be equal to their copies."""
+    row = made if isinstance(made, dict) else {"prompt": made}
+    worded = (key for key, each in row.items() if key == "prompt" or isinstance(each, str))
+    return all(row[key] == columns.get(key) for key in worded if key not in ("answer", "seed", "difficulty"))
+
+
 def _tools(wanted: tuple[Wanted, ...]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for each in wanted:
@@ -125,7 +128,3 @@ def _class(wanted: Wanted) -> Any:
     if not is_environment(found := wanted.load()):
         raise NodeError(f"{wanted.use} is no environment: that is a class with the methods reset and step.")
     return found
-
-
-def _awaited(result: Any) -> Any:
-    return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result

@@ -57,6 +57,11 @@ class Director:
 
         return chosen.thread.submit(play)
 
+    def abandon(self) -> None:
+        """For a new plan, in which no episode that is under way will go on."""
+        for lane in self._lanes:
+            lane.thread.submit(lane.vacate)
+
     def close(self) -> None:
         for lane in self._lanes:
             lane.close()

@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from ..rewards.function import event_loop
+
 
 class Environment(Protocol):
     """One episode of a game. A class needs no import from here: having these two methods is enough.
 
     Given the same seed and replies, it must give the same observations and rewards, since an episode is
     replayed whenever its process or its trainer is lost. If it has a `close()`, that is called at the end.
+    Any of them may be `async`.
     """
 
     reset: Callable[..., Any]
@@ -31,9 +34,14 @@ def call_by_name(function: Callable[..., Any], offered: Mapping[str, Any]) -> An
     """With those of `offered` that it names, or with all if it takes any keyword."""
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return function(**{name: value for name, value in offered.items() if takes_all or name in parameters})
+    named = {name: value for name, value in offered.items() if takes_all or name in parameters}
+    return awaited(function(**named))
 
 
 def close(environment: Any) -> None:
     if callable(closing := getattr(environment, "close", None)):
-        closing()
+        awaited(closing())
+
+
+def awaited(result: Any) -> Any:
+    return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result

@@ -1,6 +1,7 @@
 """The trainer's handle on one process of tools and environments. Whatever goes wrong there is a Result."""
 
 import itertools
+import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,12 @@ from typing import Any
 from ....swarm.wire import derive
 from ...errors import NodeError, Transient, describe
 from ...recipe import Episodes
-from ..process import Lost, Process
+from ..process import LOADING_SECONDS, Lost, Process
 from ..task import Task, rank
 from .messages import Cast, Close, Reset, Result, Step, Use
 
-_LOADING = 600.0
-"""Seconds to load the owner's code, which may fetch a model."""
+_PARTING_SECONDS = 3.0
+"""For the turn under way to end and the environments to close, before their process is killed."""
 _MAX_LIVE = 4096
 """Environments. Beyond this the oldest is closed, and rebuilt if its episode goes on after all."""
 
@@ -40,7 +41,7 @@ class Lane:
         try:
             self._process = Process(f"{__package__}.child", "A tool or an environment")
             self._process.send((self._casts, self._limits.max_observation))
-            if isinstance(answer := self._process.receive(_LOADING), str):
+            if isinstance(answer := self._process.receive(LOADING_SECONDS), str):
                 raise NodeError(answer)
             return answer
         except BaseException as error:
@@ -54,10 +55,17 @@ class Lane:
     def close(self) -> None:
         self._is_closed = True
         self.thread.shutdown(wait=False, cancel_futures=True)
-        if (process := self._process) is not None:
-            process.interrupt()
+        deadline = threading.Timer(_PARTING_SECONDS, lambda: self._process and self._process.interrupt())
+        deadline.start()
         self.thread.shutdown()
+        self.vacate()
+        deadline.cancel()
         self._end()
+
+    def vacate(self) -> None:
+        """Close every environment. One whose episode goes on after all is rebuilt."""
+        while self._live:
+            self._dismiss(self._live.popitem()[1])
 
     def use(self, use: Use) -> Result:
         return self._revive() or self._ask(use, "the tool")
@@ -139,7 +147,7 @@ class Lane:
 
 
 def _history(task: Task, sample: int, replies: Sequence[str]) -> bytes:
-    return derive(task.origin, sample, *replies)
+    return derive(task.origin, rank(task.prompt).to_bytes(8), sample, *replies)
 
 
 def _seed(task: Task) -> int:

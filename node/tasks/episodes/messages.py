@@ -14,6 +14,7 @@ class Cast:
     environment: Wanted | None
     makes_tasks: bool
     """Whether the environment is the source itself."""
+    has_levels: bool
 
 
 @dataclass(frozen=True)

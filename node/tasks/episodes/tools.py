@@ -21,6 +21,8 @@ class Tool:
         self.name, self._function = getattr(inner, "__name__", ""), function
         if inspect.isclass(inner) or not self.name.isidentifier():
             raise NodeError(f"The tool {use} is not a function with a name. Write it with def.")
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise NodeError(f"The tool {use} yields. Let it return its whole result.")
         summary, *sections = _SECTION.split(inspect.getdoc(inner) or "")
         if not summary.strip():
             raise NodeError(f"The tool {use} has no docstring, which is how the model learns what it is for.")
@@ -53,7 +55,12 @@ class Tool:
 
 
 def as_text(result: Any) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_spelt)
+
+
+def _spelt(value: Any) -> str:
+    """Without an address, which would differ from run to run."""
+    return re.sub(r" at 0x[0-9a-f]+>", ">", str(value))
 
 
 def _fields(use: str, function: Callable[..., Any], hints: dict[str, Any], notes: str) -> dict[str, Any]:

@@ -1,0 +1,87 @@
+"""The process in which the owner's code makes tasks from seeds: both of its ends.
+
+There it has the hash seed and the dice that it will have when it is played, and it may hang or crash.
+"""
+
+import functools
+import pickle
+import random
+import threading
+from typing import Any
+
+from ..errors import NodeError, describe
+from ..run.reference import line_of
+from .episodes.environment import awaited, call_by_name, close, is_environment
+from .process import LOADING_SECONDS, Lost, Process, open_line
+from .wanted import Wanted
+
+
+class Botched(Exception):
+    """No task came of a seed. The message goes on from the code's name."""
+
+
+class Foundry:
+    """Its process starts when it is first needed, and again after it is lost. Any thread may use it."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._process: Process | None = None
+        self._loaded: list[Wanted] = []
+        self._turn = threading.Lock()
+
+    def make(self, wanted: Wanted, given: dict[str, int]) -> Any:
+        """What a function returns for these arguments, or an environment's `reset`."""
+        with self._turn:
+            if self._process is None or not self._process.is_alive:
+                self._process, self._loaded = Process(__name__, "A source of tasks"), []
+            if wanted not in self._loaded:
+                self._ask(self._process, wanted, LOADING_SECONDS)
+                self._loaded.append(wanted)
+            return self._ask(self._process, (self._loaded.index(wanted), given), self._timeout)
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.interrupt()
+            with self._turn:
+                self._process.end()
+
+    def _ask(self, process: Process, request: object, timeout: float) -> Any:
+        try:
+            process.send(request)
+            answer = process.receive(timeout)
+        except (TimeoutError, Lost) as error:
+            process.end()
+            raise Botched(str(error) or f"took over {timeout:g} s (episodes.timeout)") from None
+        if isinstance(answer, Botched | NodeError):
+            raise answer
+        return answer
+
+
+def serve(reader: int, writer: int) -> None:
+    requests, send = open_line(reader, writer)
+    makers = list[functools.partial[Any]]()
+    while requests.peek(1):
+        try:
+            match pickle.load(requests):
+                case Wanted() as wanted:
+                    send(makers.append(functools.partial(_make, wanted, wanted.load())))
+                case (number, given):
+                    send(makers[number](given))
+        except (Botched, NodeError) as error:
+            send(error)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            send(Botched(f"gave a task that is not plain data ({describe(error)})"))
+
+
+def _make(wanted: Wanted, code: Any, given: dict[str, int]) -> Any:
+    random.seed(given["seed"])
+    try:
+        if not is_environment(code):
+            return awaited(code(**wanted.options, **given))
+        environment = code(**wanted.options)
+        try:
+            return call_by_name(environment.reset, given)
+        finally:
+            close(environment)
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
+        raise Botched(f"raised {describe(error)}{line_of(error, wanted.use)}") from None
