@@ -73,7 +73,8 @@ def _name(text: str) -> str:
 HOME = Path("~/.rollswarm")
 Home = Annotated[Path, typer.Option(metavar="DIR", help="The folder with this node's key and state.")]
 Listen = Annotated[
-    list[str] | None, _addresses("Where to listen, as in /ip4/0.0.0.0/tcp/4001. Port 0 is the last start's.")
+    list[str] | None,
+    _addresses("Where to listen, as in /ip4/0.0.0.0/tcp/4001. Port 0 picks one, and keeps it."),
 ]
 Announce = Annotated[list[str] | None, _addresses("The address that others should dial, if it differs.")]
 Peer = Annotated[list[str] | None, _addresses("Another peer to dial, ending in /p2p/ID.")]

@@ -46,7 +46,7 @@ from .arguments import (
 
 
 def demo(
-    steps: Annotated[int, typer.Option(min=1, help="How many steps to train.")] = 14,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to train.")] = 14,
     home: Annotated[
         Path | None, typer.Option("--dir", metavar="DIR", help="Keep the nodes' folders here.")
     ] = None,
@@ -80,7 +80,10 @@ def train(
         Path, typer.Option("--dir", metavar="DIR", help="The folder with the run's keys and state.")
     ],
     workers: Annotated[
-        int, typer.Option(min=0, max=64, help="How many workers to start here. A share run has none.")
+        int,
+        typer.Option(
+            min=0, max=64, metavar="N", help="How many workers to start here. A share run has none."
+        ),
     ] = 1,
     listen: Listen = None,
     announce: Announce = None,
@@ -101,9 +104,10 @@ def train(
     dashboard: WithDashboard = False,
     dashboard_port: DashboardPort = None,
 ) -> None:
-    """Start or resume a run, as its owner and first trainer or learner.
+    """Start or resume a run, as its owner and first trainer.
 
-    An edited run file amends the run, under the same invite.
+    An edited run file amends the run, under the same invite. Under torchrun, the trainer is spread over
+    the ranks. In a share run it is the first learner.
     """
     from ..node.run.settings import read_settings
     from .ranks import node_or_rank, while_ranks_live
@@ -216,7 +220,7 @@ def join(
 
 
 def doctor(
-    invite: Annotated[str | None, typer.Argument(metavar="[INVITE]", help="A run to test against.")] = None,
+    invite: Annotated[str | None, typer.Argument(metavar="INVITE", help="A run to test against.")] = None,
     home: Home = HOME,
     as_json: Json = False,
     key: ReadersKey = None,
