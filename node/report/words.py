@@ -66,7 +66,7 @@ def step_words(step: Step, status: Status | None) -> tuple[str, str]:
     elif step.step:
         parts.append(f"flat {metrics.get('flat_share', 0):4.0%}")
         # An episode that ran out of turns is among these, though no reply of its was cut off.
-        cut = "unfinished" if "episodes/count" in metrics else "truncated"
+        cut = "cut short" if "episodes/count" in metrics else "truncated"
         parts.append(f"{cut} {metrics.get('truncated_share', 0):4.0%}")
         parts.append(f"patch {size(step.patch_bytes):>7}")
     parts += episode_words(metrics)

@@ -51,9 +51,9 @@ const CHARTS = [
     lines: { flat_share: "Flat", truncated_share: "Truncated" },
     ...SHARES,
     episodic: {
-      title: "Flat and unfinished",
-      about: "Flat groups teach nothing. Unfinished rollouts ran out of tokens or turns, or met a failure.",
-      lines: { flat_share: "Flat", truncated_share: "Unfinished" },
+      title: "Flat and cut short",
+      about: "Flat groups teach nothing. Episodes are cut short by a limit on tokens or turns, or a failure.",
+      lines: { flat_share: "Flat", truncated_share: "Cut short" },
     },
   },
   {
