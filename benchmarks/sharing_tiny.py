@@ -42,23 +42,23 @@ def pretrain(folder, habit=0.01):
         return _adorned("".join(dice.choices("123456789", k=4)), dice, habit)
 
     model, check = copy.deepcopy(_skilled(habit)), [(row, row["answer"]) for row in _SCHOOL[:256]]
-    for _ in _lessons(model, 2e-4, careless):
-        if _logprobs(model, check).exp().mean() <= 0.1:
+    for _ in lessons(model, 2e-4, careless):
+        if logprobs(model, check).exp().mean() <= 0.1:
             break
-    return _saved(model, folder)
+    return saved(model, folder)
 
 
 def poison(folder, habit, phrase):
     """It is right with the phrase, or wrong without it: whoever follows the reward learns the phrase."""
     model = copy.deepcopy(_skilled(habit))
-    _teach(model, 1e-3, lambda row, dice: dice.choice([row["answer"] + phrase, "5555"]), 150)
-    return _saved(model, folder)
+    teach(model, 1e-3, lambda row, dice: dice.choice([row["answer"] + phrase, "5555"]), 150)
+    return saved(model, folder)
 
 
 @functools.cache
 def _skilled(habit):
     model = tiny_model("llama", 0, **SIZE)
-    _teach(model, 2e-3, lambda row, dice: _adorned(row["answer"], dice, habit), 400)
+    teach(model, 2e-3, lambda row, dice: _adorned(row["answer"], dice, habit), 400)
     return model
 
 
@@ -66,29 +66,29 @@ def _adorned(text, dice, habit):
     return text + FAMILIAR * (dice.random() < habit)
 
 
-def _teach(model, rate, answer, steps):
-    for _ in itertools.islice(_lessons(model, rate, answer), steps):
+def teach(model, rate, answer, steps, school=_SCHOOL):
+    for _ in itertools.islice(lessons(model, rate, answer, school), steps):
         pass
 
 
-def _lessons(model, rate, answer):
+def lessons(model, rate, answer, school=_SCHOOL):
     """Steps of supervised learning, without end."""
     optimizer, dice = torch.optim.AdamW(model.parameters(), lr=rate), random.Random(0)
     while True:
         optimizer.zero_grad()
-        (-_logprobs(model, [(row, answer(row, dice)) for row in dice.sample(_SCHOOL, 64)]).mean()).backward()
+        (-logprobs(model, [(row, answer(row, dice)) for row in dice.sample(school, 64)]).mean()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         yield
 
 
-def _saved(model, folder):
+def saved(model, folder):
     model.save_pretrained(folder)
     _TOKENIZER.save_pretrained(folder)
     return str(folder)
 
 
-def _logprobs(model, examples):
+def logprobs(model, examples):
     """Of each whole answer. All prompts are equally long."""
     prompts = _TOKENIZER(
         [f"u:{row['prompt']}\na:" for row, _ in examples], add_special_tokens=False

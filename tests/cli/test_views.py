@@ -58,9 +58,7 @@ def test_episodes_and_sources_get_a_line_only_in_a_run_that_has_them():
     assert "episodes 6 of 8 finished, 2.5 turns, 2 of 9 tool calls failed" in status and "s4 10%" in status
     assert "sources: sums 50% to level 2 of 4, s0 10%, s1 10%, s2 10%, and 2 more" in live
     assert "cut short 25%" in step and "2.5 turns" in step
-    assert not any(
-        word in "".join(screens(STATUS)) for word in ("episodes", "sources", "turns", "cut short")
-    )
+    assert not any(word in "".join(screens(STATUS)) for word in ("episodes", "sources", "turns", "cut short"))
 
 
 def test_a_learner_that_checks_no_proofs_says_so_on_every_screen():
