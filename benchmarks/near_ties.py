@@ -120,7 +120,7 @@ def main():
     heading(
         "numerics",
         "completions to choose from",
-        "aim",
+        "direction",
         "honest reward",
         "taking all",
         "proven at group",

@@ -138,7 +138,7 @@ class Episodes(Message):
 
     max_turns: Annotated[int, Field(ge=1, le=MAX_TURNS)] = 8
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 20.0
-    """Seconds for one call of a tool or of the environment."""
+    """Seconds for one call of a tool, of the environment or of a function of a seed."""
     max_observation: Annotated[int, Field(ge=16, le=1 << 20)] = 4000
     """Characters. The middle of a longer one is cut out."""
     on_tool_failure: Literal["observe", "end"] = "observe"

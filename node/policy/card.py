@@ -46,7 +46,7 @@ def model_card(run: Run, step: int, *, adapter: bool) -> str:
         "Run id": _code(run.id.hex()),
         "Policy hash": _code((commit or model).policy_hash.hex()),
         "Tasks": _code(_last_part(recipe.tasks.name)),
-        "Rewards": ", ".join(_code(_last_part(each.name)) for each in recipe.rewards),
+        "Rewards": ", ".join(_code(_last_part(each.name)) for each in recipe.rewards) or None,
         "Loss function": recipe.loss_function and _code(_last_part(recipe.loss_function.name)),
         "Held-out score": _held_out(run, trained),
         "Contributing workers": _workers(run, trained),
@@ -84,6 +84,9 @@ def _workers(run: Run, step: int) -> int:
 def _settings(model: ModelFacts, recipe: Recipe) -> str:
     """JSON keeps each value on the line of its key, so that none can close the fence."""
     tables = recipe.model_dump(include={"sampling", "training", "loss", "verification"}, exclude_none=True)
+    for name in ("episodes", "curriculum"):  # Most runs have no use for these.
+        if changed := getattr(recipe, name).model_dump(exclude_defaults=True):
+            tables[name] = changed
     if model.adapter:
         tables["lora"] = model.adapter.lora.model_dump()
     return "\n\n".join(

@@ -37,9 +37,9 @@ def generate(sliced: Sliced, jobs: Sequence[Job], progress: Progress) -> list[tu
             try:
                 return TransformersEngine(_InStep(sliced)).generate(jobs, progress)
             except NodeError:
-                if not sliced.lockstep.was_halted:  # If it was, an engine with one row has given up too soon.
+                if not sliced.lockstep.halt:  # After a halt, an engine with one row gives up too soon.
                     raise
-        raise Halted("another rank keeps failing")
+        raise Halted(f"{sliced.lockstep.halt}, {_RESTARTS} times")
     finally:
         _see_the_others_through(sliced)
 

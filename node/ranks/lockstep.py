@@ -33,7 +33,8 @@ class Lockstep:
     def __init__(self, line: Line) -> None:
         self._line = line
         self._halt: str | None = None
-        self._stranded: Stranded | None = None
+        self._stranded: Stranded | RankLost | None = None
+        """Once a collective has failed, a vote might never be answered."""
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -59,9 +60,9 @@ class Lockstep:
             raise Halted(self._halt)
 
     @property
-    def was_halted(self) -> bool:
-        """Whether the last block was given up for another rank's sake."""
-        return self._halt is not None
+    def halt(self) -> str | None:
+        """Why the last block was given up, if that was for another rank's sake."""
+        return self._halt
 
     def anyone(self, wants: bool) -> bool:
         """Between two blocks, on all ranks."""
@@ -73,9 +74,8 @@ class Lockstep:
         try:
             yield
         except RuntimeError as error:
-            if not (is_out_of_memory(error) or isinstance(error, dist.DistBackendError)):
-                raise RankLost(None) from error
-            self._stranded = Stranded(error)
+            is_ours = is_out_of_memory(error) or isinstance(error, dist.DistBackendError)
+            self._stranded = Stranded(error) if is_ours else RankLost(None)
             raise self._stranded from error
 
     def _highest(self, *values: int) -> list[int]:

@@ -65,4 +65,10 @@ def trained_at(run: Run, step: int) -> int:
 def _exam_terms(recipe: Recipe) -> object:
     sampling, rewards = recipe.sampling, [each.digest for each in recipe.rewards]
     dice = sampling.temperature, sampling.max_tokens, sampling.stop
-    return recipe.tasks.digest, rewards, recipe.eval.tasks, dice
+    return (
+        recipe.tasks.digest,
+        rewards,
+        recipe.eval.tasks,
+        dice,
+        recipe.episodes.model_dump(exclude={"processes"}),
+    )

@@ -7,9 +7,10 @@ import functools
 import pickle
 import random
 import threading
+from contextlib import suppress
 from typing import Any
 
-from ..errors import NodeError, describe
+from ..errors import NodeError, Transient, describe
 from ..run.reference import line_of
 from .episodes.environment import awaited, call_by_name, close, is_environment
 from .process import LOADING_SECONDS, Lost, Process, open_line
@@ -28,18 +29,25 @@ class Foundry:
         self._process: Process | None = None
         self._loaded: list[Wanted] = []
         self._turn = threading.Lock()
+        self._is_closed = False
 
     def make(self, wanted: Wanted, given: dict[str, int]) -> Any:
         """What a function returns for these arguments, or an environment's `reset`."""
         with self._turn:
+            if self._is_closed:
+                raise Transient("The trainer has stopped.")
             if self._process is None or not self._process.is_alive:
                 self._process, self._loaded = Process(__name__, "A source of tasks"), []
             if wanted not in self._loaded:
-                self._ask(self._process, wanted, LOADING_SECONDS)
+                try:
+                    self._ask(self._process, wanted, LOADING_SECONDS)
+                except Botched as error:
+                    raise NodeError(f"Loading {wanted.use} {error}.") from None
                 self._loaded.append(wanted)
             return self._ask(self._process, (self._loaded.index(wanted), given), self._timeout)
 
     def close(self) -> None:
+        self._is_closed = True
         if self._process is not None:
             self._process.interrupt()
             with self._turn:
@@ -51,7 +59,7 @@ class Foundry:
             answer = process.receive(timeout)
         except (TimeoutError, Lost) as error:
             process.end()
-            raise Botched(str(error) or f"took over {timeout:g} s (episodes.timeout)") from None
+            raise Botched(str(error) or f"took over {timeout:g} s") from None
         if isinstance(answer, Botched | NodeError):
             raise answer
         return answer
@@ -82,6 +90,7 @@ def _make(wanted: Wanted, code: Any, given: dict[str, int]) -> Any:
         try:
             return call_by_name(environment.reset, given)
         finally:
-            close(environment)
+            with suppress(Exception):  # Or its error would hide that of `reset`.
+                close(environment)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         raise Botched(f"raised {describe(error)}{line_of(error, wanted.use)}") from None

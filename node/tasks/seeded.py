@@ -4,7 +4,7 @@ import inspect
 import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ...swarm.wire import derive
@@ -22,6 +22,10 @@ MAX_FAILURES = 8
 """For one place in training. Fewer are passed over, or one bad seed would stop every trainer."""
 
 log = logging.getLogger(__name__)
+
+
+class BadSeed(NodeError):
+    """Another seed may do better."""
 
 
 def takes_a_seed(code: Code, options: dict[str, Any]) -> bool:
@@ -42,6 +46,8 @@ class Seeded(Maker):
     wanted: Wanted
     foundry: Foundry
     level: int | None = None
+    failures: dict[tuple[int, int | None], str] = field(default_factory=dict)
+    """By seed and level. A task that is made again must be the same, even if a failure has passed."""
 
     def __post_init__(self) -> None:
         self.digest = self.code.digest
@@ -53,7 +59,7 @@ class Seeded(Maker):
             dice = int.from_bytes(derive("task", seed, place, attempt))
             try:
                 yield self._row(HELD_OUT_SEEDS + dice % ((1 << 31) - HELD_OUT_SEEDS))
-            except NodeError as error:
+            except BadSeed as error:
                 if (failures := failures + 1) == MAX_FAILURES:
                     raise
                 log.warning("%s That seed is passed over.", error)
@@ -76,12 +82,15 @@ class Seeded(Maker):
 
     def _row(self, seed: int) -> dict[str, Any]:
         given = {"seed": seed} | ({} if self.level is None else {"difficulty": self.level})
+        if (seed, self.level) in self.failures:
+            raise BadSeed(self.failures[seed, self.level])
         try:
             made = self.foundry.make(self.wanted, given)
         except Botched as error:
             unset = "'difficulty'" in str(error) and self.level is None
             remedy = " Give its levels as tasks.difficulty = [LOWEST, HIGHEST]." if unset else ""
-            raise NodeError(f"{self.name} {error}, with the seed {seed}.{remedy}") from None
+            self.failures[seed, self.level] = f"{self.name} {error}, with the seed {seed}.{remedy}"
+            raise BadSeed(self.failures[seed, self.level]) from None
         if not isinstance(made, str | list | dict):
             raise NodeError(
                 f"{self.name} gave {repr(made)[:60]} for a seed. Return one task: its prompt, or a "

@@ -7,7 +7,7 @@ from kit.machine import Machine
 from kit.runs import amended, commit, manifest, write_run
 from rollswarm.node import NodeError
 from rollswarm.node.policy.export import export
-from rollswarm.node.recipe import Evaluation, Fingerprint, Sampling, Training
+from rollswarm.node.recipe import Episodes, Evaluation, Fingerprint, Sampling, Training
 from rollswarm.node.roles import pruning
 from rollswarm.node.run.best import resolve_step
 from rollswarm.node.run.folder import Folder
@@ -51,6 +51,8 @@ def test_a_step_is_the_last_the_best_or_one_that_exists(run):
         ({"eval": Evaluation(tasks=7)}, False),
         ({"sampling": Sampling(group_size=2, max_tokens=9)}, False),
         ({"sampling": Sampling(group_size=8, max_tokens=4)}, True),
+        ({"episodes": Episodes(max_turns=2)}, False),
+        ({"episodes": Episodes(processes=2)}, True),
         ({"tasks": Fingerprint(name="renamed", digest=bytes(32))}, True),
         ({"training": Training(steps=9), "eval": Evaluation(every=2)}, True),
     ],

@@ -255,7 +255,9 @@ def test_a_seed_that_makes_no_task_is_passed_over(tmp_path, caplog, fault, cause
 
     with staged(tasks=make, rewards=lambda completions: [0], episodes={"timeout": 1}) as stage:
         (tmp_path / "once").touch()
-        assert stage.course.source.at(99).prompt.startswith("Say")
+        task = stage.course.source.at(99)
+        stage.course.source.parts["tasks"]._make.cache_clear()
+        assert stage.course.source.at(99) == task, "made again, it must be the task that was lent"
     assert cause in caplog.text and "passed over" in caplog.text
 
 
@@ -299,6 +301,10 @@ class Mute(Counter):
     ("tables", "cause"),
     [
         ({"tasks": lambda seed: {"prompt": "a", "more": iter(lambda: 0, 1)}}, "not plain data"),
+        (
+            {"tasks": {"source": Counter, "held_out": Counter, "options": {"held_out": {"folder": "x"}}}},
+            "an environment with tasks of its own",
+        ),
         ({"tasks": Mute}, "gave None for a seed. Return one task"),
         ({"tasks": {"source": Counter, "difficulty": [1, 2]}}, 'reset takes no "difficulty"'),
         ({"tasks": {"source": Counter, "options": {"size": 1}}}, "raised TypeError.*size"),
@@ -318,7 +324,7 @@ def test_an_environment_that_cannot_work_is_refused_at_the_start(tables, cause):
 
 @pytest.mark.parametrize(
     ("tasks", "cause"),
-    [(Restless, "two prompts for one seed"), ({"source": ["a"], "environment": Counter}, "return None")],
+    [(Restless, 'two values of "prompt"'), ({"source": ["a"], "environment": Counter}, "return None")],
 )
 def test_check_names_an_environment_that_would_fail_every_episode(tasks, cause, model_folder):
     run = RunConfig(model=model_folder, tasks=tasks, sampling={"max_tokens": 2}, eval={"tasks": 0})

@@ -23,7 +23,8 @@ def cast_of(part: SourceSettings, limits: Episodes, bench: Workbench) -> tuple[C
     """With a digest of their code. None if the source's tasks have one turn."""
     found = [_tool(use, limits, bench) for use in part.tools]
     tools, makes_tasks = tuple(wanted for wanted, _ in found), _is_environment(part.source, bench)
-    if makes_tasks and (part.environment or part.held_out not in (None, part.source)):
+    has_other_exam = part.held_out not in (None, part.source) or part.options.get("held_out")
+    if makes_tasks and (part.environment or has_other_exam):
         raise NodeError(
             f"{part.source} is an environment with tasks of its own. Remove environment and held_out."
         )

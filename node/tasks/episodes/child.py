@@ -83,8 +83,10 @@ class _Stage:
         self._episodes[request.number] = request.source, environment
         if cast.makes_tasks:
             given = {key: offered[key] for key in ("seed", "difficulty")[: 1 + cast.has_levels]}
-            if not _is_worded_as(call_by_name(environment.reset, given), offered):
-                raise NodeError("gave two prompts for one seed. Let reset depend on its arguments alone")
+            if key := _reworded(call_by_name(environment.reset, given), offered):
+                raise NodeError(
+                    f'gave two values of "{key}" for one seed. Let the seed decide the whole task'
+                )
         elif call_by_name(environment.reset, offered) is not None:
             raise NodeError("is tasks.environment, so its tasks have their prompts. Let reset return None")
         return Result()
@@ -104,11 +106,12 @@ class _Stage:
         return text.encode(errors="replace").decode()
 
 
-def _is_worded_as(made: Any, columns: dict[str, Any]) -> bool:
-    """Only words are compared, since other values may not be equal to their copies."""
+def _reworded(made: Any, columns: dict[str, Any]) -> str | None:
+    """A column that differs. Only words are compared, since other values may not be equal to their copies."""
     row = made if isinstance(made, dict) else {"prompt": made}
     worded = (key for key, each in row.items() if key == "prompt" or isinstance(each, str))
-    return all(row[key] == columns.get(key) for key in worded if key not in ("answer", "seed", "difficulty"))
+    own = (key for key in worded if key not in ("answer", "seed", "difficulty"))
+    return next((key for key in own if row[key] != columns.get(key)), None)
 
 
 def _tools(wanted: tuple[Wanted, ...]) -> dict[str, Tool]:

@@ -1,7 +1,7 @@
 """What follows a turn: tools are called or the environment steps, and the episode goes on or ends."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ....swarm.wire import derive
@@ -63,8 +63,8 @@ class Director:
             lane.thread.submit(lane.vacate)
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
+        with ThreadPoolExecutor(len(self._lanes) or 1) as pool:  # Each may take some seconds.
+            list(pool.map(Lane.close, self._lanes))
 
     def _after(
         self, lane: Lane, task: Task, sample: int, past: Rollout, said: Rollout, prompts: Prompts
