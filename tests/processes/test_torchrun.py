@@ -97,6 +97,7 @@ def test_a_signal_or_a_death_on_any_rank_ends_all_and_a_restart_goes_on(nodes, t
     assert hashes(home)[: len(before)] == before and len(set(hashes(home))) == len(hashes(home))
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_within_a_collective_says_why_and_ends_all(nodes, tmp_path, model_folder):
     run_file = write_run(tmp_path / "run", model_folder, eval={"tasks": 0})
     node, other = start_ranks(nodes, "train", run_file, "--dir", tmp_path / "home", starved=1)

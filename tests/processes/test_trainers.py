@@ -144,6 +144,7 @@ def test_the_owner_recovers_from_a_lost_quorum_and_amends_and_revokes(nodes, tmp
         assert run.state.recipe.training.learning_rate == 0.002
 
 
+@pytest.mark.slow
 def test_a_trainer_that_lacks_a_new_source_only_votes(nodes, model_folder):
     team = Team(nodes, model_folder, size=2).found()
     team.trainers[0].destroy()
