@@ -147,6 +147,8 @@ class Archive:
         recent = self._run.ledger.recent(
             min(MAX_LOOKED_BACK if worker or source else MAX_SEARCHED, kept), CommitKind.TRAIN
         )
+        # Another process may have written steps that our state lacks, whose groups could not be opened yet.
+        recent = [each for each in recent if each.step <= self._run.state.step]
         chosen, room = list[Commit](), MAX_SEARCHED_BYTES
         for commit in reversed(recent):
             if commit.batch and room > 0 and _may_hold(commit, worker, source):

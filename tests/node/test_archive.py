@@ -74,6 +74,14 @@ async def test_groups_are_found_by_step_worker_and_reward(machine):
         await archive.transcript(3, 2)
 
 
+async def test_no_group_is_listed_before_it_can_be_opened(machine, monkeypatch):
+    ledger = machine.run.ledger
+    monkeypatch.setattr(ledger, "state", ledger.state_before(ledger.commit_of(4).height))
+    archive = Archive(machine.run, None)
+    newest = (await archive.groups()).groups[0]
+    assert (await archive.transcript(newest.step, newest.index)).step == 3
+
+
 async def test_a_transcript_and_the_entropy_agree_with_a_plain_forward_pass(machine):
     model, surprises = tiny_model(), []
     for group in machine.batch(1).groups:
