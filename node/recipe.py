@@ -183,6 +183,12 @@ class SourceTerms(Message):
     difficulty: tuple[Level, Level] | None = None
     """Its lowest level and its highest."""
 
+    def top(self, aimed: int, curriculum: "Curriculum") -> int:
+        """The hardest level that is drawn. An amendment may have left `aimed` outside the levels."""
+        assert self.difficulty is not None
+        low, high = self.difficulty
+        return min(max(aimed, low), high) if curriculum.difficulty == "adaptive" else high
+
 
 class Lora(Message):
     rank: Annotated[int, Field(ge=1, le=1024)] = 16
@@ -271,3 +277,9 @@ class Recipe(Message):
         if self.sources and not any(each.weight for each in self.sources):
             raise ValueError("every source has the weight 0")
         return self
+
+    def shares(self, favours: list[float]) -> list[float]:
+        """In proportion to each source's groups: its weight, as any bandit's favour tilts that."""
+        weights = [each.weight for each in self.sources]
+        tilted = [weight * favour for weight, favour in zip(weights, favours, strict=True)]
+        return tilted if self.curriculum.sources == "advantage" and any(tilted) else weights

@@ -32,37 +32,33 @@ class Halted(RuntimeError):
 class Lockstep:
     def __init__(self, line: Line) -> None:
         self._line = line
-        self._halt: str | None = None
+        self.halt: str | None = None
+        """Why the last block was given up, if that was for another rank's sake."""
         self._stranded: Stranded | RankLost | None = None
         """Once a collective has failed, a vote might never be answered."""
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """All ranks enter the block, and it raises on all of them or on none."""
-        self._halt = None
+        self.halt = None
         try:
             yield
         except Exception as error:
-            if self._halt is None:
+            if self.halt is None:
                 self._highest(_Trouble.MEMORY if is_out_of_memory(error) else _Trouble.OTHER, 0, 0)
             raise
         self.vote(0)
 
     def vote(self, size: int) -> None:
         """For a collective of `size` values. After a halt it only raises, in case the first was caught."""
-        if self._halt is None:
+        if self.halt is None:
             trouble, most, least = self._highest(_Trouble.NONE, size, -size)
             if trouble:
-                self._halt = f"another rank {'ran out of memory' if trouble == _Trouble.MEMORY else 'failed'}"
+                self.halt = f"another rank {'ran out of memory' if trouble == _Trouble.MEMORY else 'failed'}"
             elif most != -least:
-                self._halt = "the model runs other layers on one rank than on another"
-        if self._halt is not None:
-            raise Halted(self._halt)
-
-    @property
-    def halt(self) -> str | None:
-        """Why the last block was given up, if that was for another rank's sake."""
-        return self._halt
+                self.halt = "the model runs other layers on one rank than on another"
+        if self.halt is not None:
+            raise Halted(self.halt)
 
     def anyone(self, wants: bool) -> bool:
         """Between two blocks, on all ranks."""

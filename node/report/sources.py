@@ -27,19 +27,14 @@ def sources_of(state: RunState) -> list[Source]:
     """Empty for a run of one source with no levels."""
     terms, curriculum = state.recipe.sources, state.recipe.curriculum
     aims = [state.source.strands.get(each.name, Strand()).aims[-1] for each in terms]
-    tilted = [each.weight * aim.favour for each, aim in zip(terms, aims, strict=True)]
-    parts = tilted if curriculum.sources == "advantage" and any(tilted) else [each.weight for each in terms]
-
-    def top(levels: tuple[int, int], aimed: int) -> int:
-        return min(max(aimed, levels[0]), levels[1]) if curriculum.difficulty == "adaptive" else levels[1]
-
+    parts = state.recipe.shares([aim.favour for aim in aims])
     return [
         Source(
             each.name,
             each.weight,
             part / sum(parts),
             each.difficulty,
-            each.difficulty and top(each.difficulty, aim.top),
+            each.difficulty and each.top(aim.top, curriculum),
         )
         for each, aim, part in zip(terms, aims, parts, strict=True)
     ]

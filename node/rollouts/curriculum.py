@@ -36,12 +36,12 @@ def draws(state: RunState, step: int, lap: int = 0) -> list[tuple[str, int]]:
 
 
 def level_for(state: RunState, step: int, source: str, nonce: bytes) -> int | None:
-    levels = next((each.difficulty for each in state.recipe.sources if each.name == source), None)
-    if levels is None:
+    terms = next((each for each in state.recipe.sources if each.name == source), None)
+    if terms is None or terms.difficulty is None:
         return None
-    (low, high), curriculum = levels, state.recipe.curriculum
+    curriculum = state.recipe.curriculum
+    low, high = terms.difficulty[0], terms.top(_aim(state, step, source).top, curriculum)
     if curriculum.difficulty == "adaptive":
-        high = _within(levels, _aim(state, step, source).top)
         low = max(low, high - curriculum.window + 1)
     return low + int.from_bytes(derive("level", nonce)) % (high - low + 1)
 
@@ -81,10 +81,7 @@ def _counts(state: RunState, step: int) -> dict[str, int]:
     recipe, size = state.recipe, state.recipe.training.groups_per_step
     if not recipe.sources:
         return {LONE: size}
-    shares = [each.weight for each in recipe.sources]
-    if recipe.curriculum.sources == "advantage":
-        tilted = [each.weight * _aim(state, step, each.name).favour for each in recipe.sources]
-        shares = tilted if any(tilted) else shares
+    shares = recipe.shares([_aim(state, step, each.name).favour for each in recipe.sources])
     sums = list(itertools.accumulate(shares))
     offset = int.from_bytes(derive("mix", recipe.training.seed, step)[:4]) / (1 << 32)
     edges = itertools.pairwise([0, *(int(each / sums[-1] * size + offset) for each in sums)])
@@ -118,14 +115,14 @@ def _climb(
     """RLVE's rule, and a way down for a policy that has fallen back: the top level, and the rewards there."""
     if terms.difficulty is None or curriculum.difficulty != "adaptive":
         return strand.aims[-1].top, Mean()
-    top, at_top = _within(terms.difficulty, strand.aims[-1].top), strand.at_top
+    top, at_top = terms.top(strand.aims[-1].top, curriculum), strand.at_top
     for group in groups:
         if group.slot.difficulty == top and (rewards := _rewards(group)):
             at_top = at_top.after(fmean(rewards))
     if at_top.count < curriculum.patience:
         return top, at_top
     move = (at_top.value >= curriculum.raise_at) - (at_top.value <= curriculum.lower_at)
-    return _within(terms.difficulty, top + move), Mean()
+    return terms.top(top + move, curriculum), Mean()
 
 
 def _favours(recipe: Recipe, strands: dict[str, Strand]) -> dict[str, float]:
@@ -146,10 +143,6 @@ def _favours(recipe: Recipe, strands: dict[str, Strand]) -> dict[str, float]:
         name: curriculum.explore + (1 - curriculum.explore) * odds[name] / usual if name in odds else 1.0
         for name in strands
     }
-
-
-def _within(levels: tuple[int, int], level: int) -> int:
-    return min(max(level, levels[0]), levels[1])
 
 
 def _rewards(group: Group) -> list[float]:

@@ -87,7 +87,10 @@ def test_trainers_join_a_moving_run_outlive_its_founder_and_lose_nothing_when_al
     ("edit", "named"),
     [
         (("rewards.py", "/ 300", "/ 301"), "This trainer's rewards (their code, order or weights) differ"),
-        (("tasks.jsonl", "Say", "Tell"), "This trainer's tasks (their rows, their code, or the [tasks]"),
+        (
+            ("tasks.jsonl", "Say", "Tell"),
+            "This trainer's tasks (their rows, their code, or the [tasks] settings) differ",
+        ),
     ],
     ids=["rewards", "tasks"],
 )
