@@ -95,6 +95,13 @@ def test_length_peaks_at_its_target(unit, expected):
         assert marks(scorer, task(), ["éé", "a b c"]) == expected
 
 
+def test_regex_and_length_take_the_option_reasoning():
+    with builtin("regex", pattern="a", reasoning=True) as found:
+        assert marks(found, task(), ["a", "b"]) == [1, 0]
+    with builtin("length", target=2, reasoning=False) as short:
+        assert marks(short, task(), ["ab"]) == [1]
+
+
 def test_json_schema_takes_its_schema_from_an_option_or_a_column():
     right = ['{"age": 3}', '```json\n{"age": 3}\n```']
     wrong = ['{"age": "3"}', "{}", 'So: {"age": 3}', '{"age": 3, "x": NaN}', "[" * 100_000, ""]
@@ -133,8 +140,8 @@ def test_json_schema_fetches_nothing():
         ("builtin:length", {"target": "5"}, 'option "target": input should be a valid integer'),
         ("builtin:json_schema", {"schema": {"type": "objet"}}, "not a JSON schema"),
         ("builtin:unit_tests", {"seconds": 0}, 'option "seconds"'),
-        ("builtin:math", {}, 'pip install "rollswarm[math]"'),
-        ("builtin:gym", {}, 'pip install "rollswarm[gym]"'),
+        ("builtin:math", {}, "In rollswarm's folder, run: pip install '.[math]'"),
+        ("builtin:gym", {}, "In rollswarm's folder, run: pip install '.[gym]'"),
     ],
 )
 def test_a_builtin_that_cannot_work_is_refused_at_load(monkeypatch, use, options, cause):

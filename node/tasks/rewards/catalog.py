@@ -69,7 +69,12 @@ class _Exact(_Options):
     ignore_case: bool = False
 
 
-class _Regex(_Options):
+class _ReadsReasoning(_Options):
+    reasoning: bool | None = Field(None, exclude=True)
+    """Whether it reads the reasoning block too. This is not passed to the function."""
+
+
+class _Regex(_ReadsReasoning):
     pattern: Annotated[str, AfterValidator(_compiles)]
     whole: bool = False
 
@@ -78,7 +83,7 @@ class _Schema(_Options):
     given: Annotated[dict[str, Any] | str, AfterValidator(_is_schema)] | None = Field(None, alias="schema")
 
 
-class _Length(_Options):
+class _Length(_ReadsReasoning):
     target: Annotated[int, Field(ge=1)]
     unit: Literal["tokens", "characters", "words"] = "tokens"
 
@@ -193,7 +198,9 @@ def find_reward(settings: RewardSettings, bench: Workbench) -> Reward:
         )
     builtin = _BUILTINS[name]
     if builtin.module and importlib.util.find_spec(builtin.module) is None:
-        raise NodeError(f'{use} needs an extra that is not installed: pip install "rollswarm[{name}]"')
+        raise NodeError(
+            f"{use} needs an extra that is not installed. In rollswarm's folder, run: pip install '.[{name}]'"
+        )
     full = _validate(use, builtin.options, options)
     module, _, function = builtin.code.partition(":")
     code = Reference(importlib.util.resolve_name(module, __package__), function, bench.folder.absolute())
