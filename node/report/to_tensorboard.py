@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NodeError
+from ..extras import how_to_install
 from .sink import figures
 from .status import Step
 
@@ -21,9 +22,7 @@ class ToTensorBoard:
             from tensorboardX import RecordWriter
             from tensorboardX.proto import event_pb2
         except ImportError:
-            raise NodeError(
-                "--tensorboard needs tensorboardX: pip install 'rollswarm[tensorboard]'"
-            ) from None
+            raise NodeError(f"--tensorboard needs tensorboardX. {how_to_install('tensorboard')}") from None
         if folder.exists() and not folder.is_dir():
             raise NodeError(f"{folder} is a file, and --tensorboard needs a folder.")
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NodeError, describe
+from ..extras import how_to_install
 from .sink import figures
 from .status import Step
 
@@ -50,7 +51,7 @@ class ToWandb:
         try:
             import wandb
         except ImportError:
-            raise NodeError("--wandb needs wandb: pip install 'rollswarm[wandb]'") from None
+            raise NodeError(f"--wandb needs wandb. {how_to_install('wandb')}") from None
         # No setting keeps it from reporting the platform, Python's version and the libraries in use.
         wandb.Run._telemetry_callback = lambda *_: None  # pyright: ignore[reportAttributeAccessIssue]
         try:

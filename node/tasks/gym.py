@@ -14,6 +14,7 @@ from typing import Any
 
 from ...swarm.wire import derive
 from ..errors import NodeError, describe
+from ..extras import how_to_install
 from .dice import seeded
 from .endless import Maker
 
@@ -92,7 +93,7 @@ class Gym(Maker):
         try:
             from reasoning_gym.factory import DATASETS
         except ImportError:
-            raise NodeError(f"{self.name} needs reasoning-gym: pip install 'rollswarm[gym]'") from None
+            raise NodeError(f"{self.name} needs reasoning-gym. {how_to_install('gym')}") from None
         if self._gym not in DATASETS:
             nearest = ", ".join(difflib.get_close_matches(self._gym.lower(), DATASETS, cutoff=0))
             raise NodeError(f'reasoning-gym has no "{self._gym}". The nearest are: {nearest}.')

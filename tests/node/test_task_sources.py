@@ -100,7 +100,7 @@ def test_a_source_that_cannot_be_used_says_why(tmp_path, monkeypatch, source, se
 )
 def test_a_missing_extra_is_refused_with_the_pip_line(tmp_path, monkeypatch, source, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(NodeError, match=re.escape(f"pip install 'rollswarm[{extra}]'")):
+    with pytest.raises(NodeError, match=re.escape(f"pip install --editable '.[{extra}]'")):
         opened(tmp_path, source)
 
 

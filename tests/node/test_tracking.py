@@ -127,7 +127,7 @@ def test_a_sink_that_cannot_work_is_refused_at_once(tmp_path, monkeypatch):
         ToTensorBoard(tmp_path / "file")
     for module, sink, extra in (("tensorboardX", ToTensorBoard, "tensorboard"), ("wandb", ToWandb, "wandb")):
         monkeypatch.setitem(sys.modules, module, None)
-        with pytest.raises(NodeError, match=rf"pip install 'rollswarm\[{extra}\]'"):
+        with pytest.raises(NodeError, match=rf"pip install --editable '\.\[{extra}\]'"):
             sink("somewhere")
     (tmp_path / "config-defaults.yaml").touch()
     with pytest.raises(NodeError, match="would upload"):

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ...errors import NodeError
+from ...extras import how_to_install
 
 _MINORS = range(33, 36)
 """Of the versions that we know. The interfaces that we use are internal to vLLM, and change."""
@@ -55,7 +56,7 @@ def wants_vllm(engine: str, device: torch.device, gpus: int) -> bool:
     if not _is_known(version):
         raise NodeError(
             f"{flag} needs vLLM 0.{_MINORS[0]} to 0.{_MINORS[-1]}, and {version or 'none'} is installed. "
-            "In rollswarm's folder, run: pip install '.[vllm]'"
+            + how_to_install("vllm")
         )
     if device.type == "mps":
         raise NodeError(f"{flag} does not work on mps. Leave it out.")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import NodeError, Transient, describe
+from ...extras import how_to_install
 from ...run.text import locate
 from ..task import Rows
 from .objects import read_object
@@ -16,7 +17,7 @@ def read_hub(name: str, beside: Path, options: dict[str, Any], splits: tuple[str
     try:
         import datasets.config
     except ImportError:
-        raise NodeError(f"{name} needs the datasets library: pip install 'rollswarm[hf]'") from None
+        raise NodeError(f"{name} needs the datasets library. {how_to_install('hf')}") from None
     if options.get("trust_remote_code"):
         raise NodeError("tasks.options.trust_remote_code: a data set's own code is never run. Remove it.")
     datasets.disable_progress_bars()
