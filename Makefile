@@ -5,11 +5,6 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 LIBP2P_EXTRA := ["project"]["optional-dependencies"]["libp2p"]
-# What vLLM imports to run a text model on the CPU. The rest of what it requires is several GB, for CUDA.
-VLLM_PACKAGES := vllm aiohappyeyeballs aiohttp aiosignal apache-tvm-ffi cachetools cbor2 \
-	compressed-tensors einops frozenlist jiter llguidance loguru msgspec multidict openai orjson \
-	oss-harmony propcache py-cpuinfo pybase64 pyzmq sentencepiece setproctitle tiktoken triton xgrammar \
-	yarl
 
 .PHONY: demo test test-slow lint install libp2p vllm prerequisites
 
@@ -54,23 +49,22 @@ prerequisites:
 	touch $@
 
 # The extra alone, without rollswarm. py-libp2p wants protobuf below 7, and builds fastecdsa from source.
-.venv-libp2p/installed: pyproject.toml constraints.txt | prerequisites
+.venv-libp2p/installed: pyproject.toml constraints-libp2p.txt | prerequisites
 	@echo '#include <gmp.h>' | $(CC) $(CPPFLAGS) $(CFLAGS) -E - >/dev/null 2>&1 || { \
 	echo "py-libp2p needs a C compiler and GMP's headers. On Debian or Ubuntu: apt install gcc libgmp-dev" >&2; \
 	exit 1; }
 	$(PYTHON) -m venv $(@D)
-	sed 's/^protobuf==.*/protobuf==6.33.6/' constraints.txt > $(@D)/constraints.txt
 	$(PYTHON) -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)$(LIBP2P_EXTRA), sep="\n")' \
 	< pyproject.toml > $(@D)/requirements.txt
 	$(@D)/bin/python -m pip install --disable-pip-version-check \
-	--constraint $(@D)/constraints.txt --requirement $(@D)/requirements.txt
+	--constraint constraints-libp2p.txt --requirement $(@D)/requirements.txt
 	touch $@
 
 # For tests alone: the official wheel, with torch, rollswarm and pip itself borrowed from .venv.
-.venv-vllm/installed: .venv/installed-dev
+.venv-vllm/installed: .venv/installed-dev constraints-vllm.txt
 	$(PYTHON) -m venv --clear --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	> "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
 	$(@D)/bin/python -m pip install --disable-pip-version-check --no-deps --no-compile \
-	--constraint constraints.txt $(VLLM_PACKAGES)
+	--requirement constraints-vllm.txt
 	touch $@
