@@ -1,6 +1,9 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` stays quick."""
 
+import io
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -31,7 +34,32 @@ for command in (
     app.command({"show_id": "id", "evaluate": "eval"}.get(command.__name__, command.__name__))(command)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"rollswarm {version('rollswarm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    _version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
+
+
+def _replace_unencodable_output() -> None:
+    """Print "?" for a character that the terminal's encoding lacks. JSON is ASCII, so it loses nothing."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A closed stream is None.
+            stream.reconfigure(errors="replace")
+
+
 def main() -> None:
+    """Run the command in `sys.argv`, and end the process with its exit status."""
+    _replace_unencodable_output()
     if sys.platform == "win32":
         sys.exit(
             "rollswarm does not run on Windows itself, since its libp2p daemon needs Unix sockets. "

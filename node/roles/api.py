@@ -1,6 +1,7 @@
 """The owner's commands as functions, for a script or a notebook. Each blocks, and raises NodeError."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -73,10 +74,7 @@ def train(
     def hear(event: Note | Step) -> None:
         if not quiet:
             is_note = isinstance(event, Note)
-            print(
-                printable(event.text if is_note else "  ".join(step_words(event, activity.status))),
-                flush=True,
-            )
+            _print_line(event.text if is_note else "  ".join(step_words(event, activity.status)))
         if on_step is not None and isinstance(event, Step):
             on_step(event.to_json())
 
@@ -132,6 +130,12 @@ def status(target: Place, *, key: Place | None = None) -> Status:
     """Of a node's folder or an invite. A private run's invite takes the file of an admitted `key`."""
     where = parse_target(os.fspath(target))
     return run_aside(lambda: read_status(where, load_key(None if key is None else _path(key)), Activity()))
+
+
+def _print_line(text: str) -> None:
+    """Print "?" for what standard output cannot encode. The stream is the caller's, so it is not changed."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(printable(text).encode(encoding, errors="replace").decode(encoding), flush=True)
 
 
 def _config(run: RunConfig | Place) -> RunConfig:

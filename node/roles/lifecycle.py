@@ -121,7 +121,7 @@ def log_to(path: Path | None) -> None:
     handler = logging.NullHandler()
     if path is not None:
         handler = logging.handlers.RotatingFileHandler(
-            path, maxBytes=_LOG_BYTES, backupCount=1, encoding="utf-8"
+            path, maxBytes=_LOG_BYTES, backupCount=1, encoding="utf-8", errors="backslashreplace"
         )
     logging.basicConfig(
         handlers=[handler], format="%(asctime)s %(levelname)s %(name)s %(message)s", force=True

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,7 +19,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    """A new one, with torch put there first, as the README tells a user without a GPU to do."""
+    """A new one, with torch put there first, as `make install TORCH=cpu` does."""
     folder = tmp_path_factory.mktemp("environment")
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     subprocess.run(
@@ -49,6 +50,9 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_the_demo_runs(environm
     assert installed(f"git+{CHECKOUT.as_uri()}", environment) == files
     static = {each.name for each in (CHECKOUT / "cli/dashboard/static").rglob("*.*")}
     assert "index.html" in static and static <= {each.name for each in files}
+    project = tomllib.loads((tmp_path / "clone/pyproject.toml").read_text())["project"]
+    said = nodes.run("--version", program=[environment / "bin/rollswarm"])
+    assert said == f"rollswarm {project['version']}\n"
     output = nodes.run(
         "demo", "--steps", 1, program=[environment / "bin/rollswarm"], online=True, patience=900
     )
