@@ -1,15 +1,21 @@
 # docker build --tag rollswarm .
-# Without a GPU, add --build-arg TORCH_INDEX=URL, as for make: see the README.
+# Without a GPU, add --build-arg TORCH=cpu. TORCH_INDEX=URL takes torch from any other package index.
 FROM python:3.11-slim AS build
 
+ARG TORCH=
 ARG TORCH_INDEX=
 ENV PATH=/opt/rollswarm/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source
 
 # torch first, so that a change to the code does not download it again.
 COPY constraints.txt ./
-RUN python -m venv /opt/rollswarm \
-    && pip install --constraint constraints.txt ${TORCH_INDEX:+--no-deps --index-url "$TORCH_INDEX"} torch
+RUN python -m venv /opt/rollswarm
+RUN case "$TORCH" in \
+        "") index=$TORCH_INDEX ;; \
+        cpu) index=${TORCH_INDEX:-https://download.pytorch.org/whl/cpu} ;; \
+        *) echo "TORCH is \"$TORCH\", but must be cpu or empty." >&2; exit 1 ;; \
+    esac \
+    && pip install --constraint constraints.txt ${index:+--no-deps --index-url "$index"} torch
 COPY . .
 RUN pip install --constraint constraints.txt .
 

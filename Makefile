@@ -1,12 +1,26 @@
-# PYTHON names the interpreter. TORCH_INDEX, if set, is the package index that torch comes from.
+# PYTHON names the interpreter.
+# TORCH=cpu installs torch without CUDA. TORCH_INDEX=URL takes torch from any other package index.
 PYTHON ?= python3
+TORCH ?=
 TORCH_INDEX ?=
+
+ifneq ($(filter-out cpu,$(TORCH)),)
+$(error TORCH is "$(TORCH)", but must be cpu or empty. For another build of torch, set TORCH_INDEX=URL)
+endif
+# On macOS, torch's default build has no CUDA.
+ifeq ($(TORCH) $(shell uname -s),cpu Linux)
+CPU_INDEX := https://download.pytorch.org/whl/cpu
+endif
+# .venv remembers its index, so that a newer pin of torch does not bring CUDA with it.
+REMEMBERED_INDEX := $(shell cat .venv/torch-index 2>/dev/null)
+INDEX := $(or $(TORCH_INDEX),$(CPU_INDEX),$(REMEMBERED_INDEX))
+
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 LIBP2P_EXTRA := ["project"]["optional-dependencies"]["libp2p"]
 
-.PHONY: demo test test-slow lint install libp2p vllm prerequisites
+.PHONY: demo test test-slow lint pins install libp2p vllm prerequisites
 
 demo: .venv/installed
 	$(BIN)/rollswarm demo
@@ -22,6 +36,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/lint-imports
+
+pins: .venv/installed-dev
+	$(BIN)/python .ci/check_pins.py
 
 install: .venv/installed
 
@@ -40,7 +57,10 @@ prerequisites:
 
 .venv/installed: pyproject.toml constraints.txt | prerequisites
 	$(PYTHON) -m venv .venv
-	$(if $(TORCH_INDEX),$(INSTALL) --no-deps --index-url "$(TORCH_INDEX)" torch)
+ifneq ($(INDEX),)
+	$(INSTALL) --no-deps --index-url "$(INDEX)" torch
+	@echo "$(INDEX)" > .venv/torch-index
+endif
 	$(INSTALL) --editable .
 	touch $@
 

@@ -1,5 +1,6 @@
 # A trainer and two workers on a network of their own. No port is published.
 #   docker compose --file deploy/compose.yaml up --build
+# TORCH=cpu builds the image without CUDA.
 # RUN_FOLDER names a folder with another run.toml. docs/public-swarm.md has the rest.
 name: rollswarm
 
@@ -7,6 +8,7 @@ x-node: &node
   build:
     context: ..
     args:
+      TORCH: ${TORCH:-}
       TORCH_INDEX: ${TORCH_INDEX:-}
   init: true
   # Status 0 means that the run has ended. Docker cannot tell 75, which a restart may mend, from 77 or 78.
