@@ -18,6 +18,7 @@ CASES = {
     "number": ({"answer": "Some work, 3 + 4 = 7. " * 10 + "#### 7"}, "It is {}."),
     "unit_tests": ({"test_list": ["assert f(0) == 7"]}, "def f(x): return x + {}"),
     "math": ({"answer": r"\frac{7}{2}"}, r"So \boxed{{\frac{{{}}}{{2}}}}."),
+    "math formula": ({"answer": r"\frac{7x}{2}"}, r"So \boxed{{\frac{{{}x}}{{2}}}}."),
     "gym": (create_dataset("countdown", seed=0, size=1)[0] | {"gym": {"name": "countdown"}}, "{} * 3 + 1"),
 }
 ROWS = 1_000_000
@@ -32,7 +33,7 @@ def timed(work, *arguments):
 def measure(name, columns, wording):
     task = Task("row", "Q", columns)
     group = Replies(task, [wording.format(each) for each in range(8)], [[0]] * 8, [True] * 8)
-    start, scorer = timed(Scorer, [RewardSettings(use=f"builtin:{name}")], Workbench(Path()))
+    start, scorer = timed(Scorer, [RewardSettings(use=f"builtin:{name.split()[0]}")], Workbench(Path()))
     with closing(scorer):
         scoring, [scores] = timed(scorer.score, [group], Stage(0, 1))
         assert not scores.failures
@@ -42,7 +43,7 @@ def measure(name, columns, wording):
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("reward      start (s)  completion (ms)  row (µs)    medians of 5")
+    print("reward       start (s)  completion (ms)  row (µs)    medians of 5")
     for name, case in CASES.items():
         start, completion, row = map(median, zip(*(measure(name, *case) for _ in range(5)), strict=True))
-        print(f"{name:<11} {start:9.2f} {completion:16.1f} {row:9.1f}")
+        print(f"{name:<12} {start:9.2f} {completion:16.1f} {row:9.1f}")

@@ -5,15 +5,11 @@ import re
 import socket
 import sys
 import weakref
-from fractions import Fraction
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from kit.rewards import STAGE, marks, open_scorer, replies, score, task
+from kit.rewards import marks, open_scorer, score, task
 from rollswarm.node import NodeError
-from rollswarm.node.tasks.number import final_number, has_number, number
 
 PERSON = {"type": "object", "required": ["age"], "properties": {"age": {"type": "integer"}}}
 
@@ -22,63 +18,30 @@ def builtin(name, /, **options):
     return open_scorer({"use": f"builtin:{name}", "options": options})
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["10", "It is 10.", "$10.00", "3 + 7 = 10", "20-10", "#### 10\nor 3 days", "20/2", "1e1", "so...10"],
-)
-def test_the_answer_10_gets_full_marks(text):
-    assert number([text], ["work 5\n#### 10"], [True]) == [1]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "10.5",
-        "100",
-        "-10",
-        "= −10",
-        "-$10",
-        "",
-        "ten",
-        "10 or 11",
-        "1/10",
-        "1,010",
-        ".10",
-        "10/0",
-        "9" * 5000,
-    ],
-)
-def test_what_is_not_10_gets_nothing(text):
-    assert number([text], [10], [True]) == [0]
-
-
-def test_a_completion_that_was_cut_off_gets_nothing():
-    assert number(["10"], [10.0], [False]) == [0]
-
-
-@given(st.lists(st.sampled_from([*"01/.,-e a½", "####", "9" * 5000]), max_size=6).map("".join))
-def test_the_quick_look_for_a_number_agrees_with_the_full_one(text):
-    assert has_number(text) == (final_number(text) is not None)
-
-
-def test_gsm8ks_own_solutions_get_full_marks_and_nothing_when_off_by_one(gsm8k):
-    groups = []
-    for row in map(json.loads, gsm8k.read_text().splitlines()):
-        work, right = row["answer"].split("#### ")
-        right = int(right.replace(",", ""))
-        texts = [row["answer"], f"It is {right}.", f"{work}#### {right + 1}", f"{work}#### {right - 1}"]
-        groups.append(replies(task(row["question"], **row), texts))
-    with builtin("number") as scorer:
-        scorer.check(each.task for each in groups)
-        assert [each.rewards for each in scorer.score(groups, STAGE)] == [[1, 1, 0, 0]] * 1319
-
-
 def test_exact_wants_the_whole_finished_answer():
     with builtin("exact") as strict, builtin("exact", ignore_case=True) as loose:
         assert marks(strict, task(answer="Paris"), [" Paris\n", "paris", "Paris.", ""]) == [1, 0, 0, 0]
         assert marks(strict, task(answer=10.0), ["10", "10.5", "100", "-10", ""]) == [1, 0, 0, 0, 0]
         assert marks(strict, task(answer="10"), ["10"], stopped=False) == [0]
         assert marks(loose, task(answer=["Paris", "Lutetia"]), ["PARIS", "lutetia", "Rome"]) == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (("Paris", "Lutetia"), ["Paris", "Lutetia"], ["('Paris', 'Lutetia')"]),
+        ("[2, 5, 9]", ["[2, 5, 9]"], ["5"]),
+        (True, ["True", "true"], ["false", "1"]),
+        (5.0, ["5", "5.0"], ["5.00", "50"]),
+        (1e-05, ["0.00001", "1e-05"], ["0"]),
+        ("5.0", ["5.0"], ["5"]),
+        ("5", ["5"], [r"\boxed{5}"]),
+    ],
+)
+def test_exact_accepts_the_spellings_that_a_cell_may_have_had(answer, right, wrong):
+    with builtin("exact") as scorer:
+        scorer.check([task(answer=answer)])
+        assert marks(scorer, task(answer=answer), right + wrong) == [1] * len(right) + [0] * len(wrong)
 
 
 def test_regex_searches_or_matches_the_whole():
@@ -170,58 +133,19 @@ def test_checking_walks_the_tasks_once_keeps_none_and_names_the_row():
 
 
 @pytest.mark.parametrize(
-    ("text", "right", "wrong"),
-    [
-        ("#### Step 3: add\n9 + 9 = 18", 18, 3),
-        ("#### 1. Add\n9 + 9\n\n#### **Final answer**\n9 + 9 = 18", 18, 9),
-        ("#### 18\n#### Notes\nIt took 2 steps.", 18, 2),
-        (r"\boxed{\frac{3}{4}}", 0.75, 4),
-        (r"-\dfrac12", "-0.5", 12),
-        ("0.5", r"\frac{1}{2}", r"\frac{3}{2}"),
-        (r"\boxed{1{,}000}", 1000, 0),
-        (r"1,\!000\,000", 10**6, 0),
-        (r"-\$10", -10, 10),
-        ("It is \u201310", -10, 10),
-    ],
-)
-def test_a_number_is_read_from_markdown_and_latex(text, right, wrong):
-    assert number([text] * 2, [right, wrong], [True] * 2) == [1, 0]
-
-
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [
-        ("It takes 2 1/2 hours.", "2.5"),
-        ("#### 2 1/2", "2.5"),
-        ("-2 1/2", "-2.5"),
-        ("1,000 3/4", "1000.75"),
-        (r"2 \frac{1}{2}", "2.5"),
-        ("2½", "2.5"),
-        ("2 ½", "2.5"),
-        ("-½", "-0.5"),
-        ("2 7/2", "3.5"),
-        ("0.2 1/2", "0.5"),
-        ("1/4 1/2", "0.5"),
-        ("2\n1/2", "0.5"),
-    ],
-)
-def test_a_whole_number_and_a_proper_fraction_are_one_number(text, value):
-    assert final_number(text) == Fraction(value)
-
-
-@pytest.mark.parametrize("text", [r"\sqrt{3}", r"3\pi", "2^3", r"\frac{x}{3}", r"1\frac{1}{3}"])
-def test_a_part_of_a_formula_is_not_its_value(text):
-    assert number([text], [3], [True]) == [0]
-    assert not has_number(text)
-
-
-@pytest.mark.parametrize(
     ("name", "answer", "cause"),
     [
         ("number", r"2\sqrt{3}", "use builtin:math"),
         ("number", [3, 4], "needs one answer"),
         ("exact", float("nan"), "the row has none"),
         ("exact", [], "the row has none"),
+        ("exact", [2, 5, 9], r'ambiguous.*as text, as in "\[2, 5, 9\]".*list of texts'),
+        ("exact", (2.5, 5), "ambiguous"),
+        ("exact", [5], "ambiguous"),
+        ("exact", [["a", "b"], ["c"]], "ambiguous"),
+        ("exact", [True, False], "ambiguous"),
+        ("exact", ["a", None], "ambiguous"),
+        ("exact", ["a", " "], "an empty text"),
         ("exact", " ", "the row has none"),
         ("exact", {"text": ["a"]}, 'tasks.answer = "answer.text"'),
     ],

@@ -3,7 +3,6 @@
 import difflib
 import importlib.util
 import json
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,16 +15,14 @@ from ...errors import NodeError, describe
 from ...run.code import Workbench, outline
 from ...run.reference import Reference
 from ...run.settings import RewardSettings
-from ..number import has_number
 from ..wanted import Wanted, pickled
+from .answer_checks import NO_ANSWER, check_exact_answer, check_math_answer, check_number_answer
 from .function import unknown_option
 from .messages import ground_truth
 from .plain import validator
 
 RowCheck = Callable[[Mapping[str, Any]], str]
 """What a reward finds wrong with a task's columns, to follow its name; empty if nothing."""
-
-_NO_ANSWER = 'needs an "answer", and the row has none. Name the column that holds it with tasks.answer'
 
 
 @dataclass(frozen=True)
@@ -93,31 +90,6 @@ class _Limits(_Options):
     memory: Annotated[int, Field(ge=128, le=1 << 20)] = 1024
 
 
-def _lacks_answer(columns: Mapping[str, Any]) -> str:
-    answer = columns.get("answer")
-    if isinstance(answer, dict):
-        inner = f"answer.{next(iter(answer), 'NAME')}"
-        return f'needs text in "answer", not {repr(answer)[:60]}. Name a part, as tasks.answer = "{inner}"'
-    if isinstance(answer, str | list | tuple):
-        return "" if (answer.strip() if isinstance(answer, str) else answer) else _NO_ANSWER
-    return _NO_ANSWER if answer is None or (isinstance(answer, float) and math.isnan(answer)) else ""
-
-
-def _lacks_one_answer(columns: Mapping[str, Any]) -> str:
-    if isinstance(answer := columns.get("answer"), list | tuple) and len(answer) > 1:
-        return f'needs one answer, not {repr(answer)[:60]}. Name one, as tasks.answer = "answer.0"'
-    return _lacks_answer(columns)
-
-
-def _lacks_number(columns: Mapping[str, Any]) -> str:
-    if not isinstance(answer := columns.get("answer"), str) and (problem := _lacks_one_answer(columns)):
-        return problem
-    if has_number(answer):
-        return ""
-    remedy = ". For LaTeX, use builtin:math" if re.search(r"[\\^]", str(answer)) else ""
-    return f'finds no number in "answer" ({repr(answer)[:60]}){remedy}'
-
-
 def _lacks_schema(columns: Mapping[str, Any]) -> str:
     is_there = isinstance(schema := columns.get("schema"), dict) or (
         isinstance(schema, str) and "{" in schema
@@ -150,7 +122,7 @@ def lacks_ground_truth(columns: Mapping[str, Any]) -> str:
             f'needs an object in "reward_model", not {repr(model)[:60]}. A spreadsheet turns objects into '
             "text: save the tasks as Parquet or JSONL"
         )
-    return f"has no reward_model.ground_truth to read, so it {_NO_ANSWER}"
+    return f"has no reward_model.ground_truth to read, so it {NO_ANSWER}"
 
 
 @dataclass(frozen=True)
@@ -163,12 +135,12 @@ class _Builtin:
 
 
 _BUILTINS = {
-    "number": _Builtin("..number:number", _Options, _lacks_number),
-    "exact": _Builtin(".plain:exact", _Exact, _lacks_answer),
+    "number": _Builtin("..number:number", _Options, check_number_answer),
+    "exact": _Builtin(".plain:exact", _Exact, check_exact_answer),
     "regex": _Builtin(".plain:regex", _Regex),
     "json_schema": _Builtin(".plain:json_schema", _Schema, _lacks_schema),
     "length": _Builtin(".plain:length", _Length),
-    "math": _Builtin(".confined:Math", _Limits, _lacks_one_answer, "math_verify"),
+    "math": _Builtin(".confined:Math", _Limits, check_math_answer, "math_verify"),
     "unit_tests": _Builtin(".confined:UnitTests", _Limits, _lacks_tests),
     "gym": _Builtin(".confined:Gym", _Limits, _lacks_gym, "reasoning_gym"),
 }

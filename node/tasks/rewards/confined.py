@@ -1,17 +1,17 @@
 """The built-in rewards that run a completion as code, and so do it in a sandbox."""
 
 import re
-from decimal import Decimal
+from collections.abc import Callable
 from typing import Any
 
-from ..number import after_marker
-from ..sandbox.outside import Sandbox, open_sandbox
+from ..answers.formulas import Comparison, compare
+from ..answers.marks import close_answer_tag
+from ..sandbox.outside import open_sandbox
 from .plain import text_of
 
 _FENCE = re.compile(r"^[ \t]*```.*\n?|```\w*[ \t\r]*$\n?", re.MULTILINE)
 _INDENTED_BLOCK = re.compile(r"^([ \t]+)```.*\n(?:(?![ \t]*```).*\n)*\1```", re.MULTILINE)
 _DEFINED = re.compile(r"^ ?(?:async def|def|class) +(\w+)", re.MULTILINE)
-_SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][-+]\d{2,3}")
 
 
 class UnitTests:
@@ -39,13 +39,19 @@ class UnitTests:
 
 
 class Math:
+    """builtin:math: full marks for a finished completion whose answer has the right value."""
+
     def __init__(self, seconds: int, memory: int) -> None:
         self._sandbox = open_sandbox("maths", seconds, memory)
 
     def __call__(
         self, completions: list[Any], answer: list[Any], completion_stopped: list[bool]
     ) -> list[float]:
-        return _grade_finished(self._sandbox, completions, completion_stopped, _as_latex(answer[0]), ())
+        def grade(text: str) -> float:
+            outcome = compare(text, answer[0])
+            return self._sandbox.grade(tuple(outcome)) if isinstance(outcome, Comparison) else float(outcome)
+
+        return _grade_finished(grade, completions, completion_stopped)
 
 
 class Gym:
@@ -57,24 +63,22 @@ class Gym:
     ) -> list[float]:
         entry = {name: columns.get(name, [None])[0] for name in ("question", "answer", "metadata")}
         setup = (gym[0]["name"], gym[0].get("options") or {})
-        return _grade_finished(self._sandbox, completions, completion_stopped, entry, setup)
 
+        def grade(text: str) -> float:
+            return self._sandbox.grade((close_answer_tag(text), entry), setup)
 
-def _as_latex(answer: Any) -> str:
-    text = after_marker(str(answer[0] if isinstance(answer, list | tuple) else answer))[1].strip()
-    # As Python and spreadsheets write a small number. In LaTeX, 1e-05 is Euler's number less five.
-    return f"{Decimal(text):f}" if _SCIENTIFIC.fullmatch(text) else text
+        return _grade_finished(grade, completions, completion_stopped)
 
 
 def _grade_finished(
-    sandbox: Sandbox, completions: list[Any], stopped: list[bool], right: Any, setup: tuple[Any, ...]
+    grade: Callable[[str], float], completions: list[Any], stopped: list[bool]
 ) -> list[float]:
+    """Grade each different text once. A completion that was cut off gets 0."""
     texts = [
-        text_of(each) if has_stopped else None for each, has_stopped in zip(completions, stopped, strict=True)
+        text_of(completion) if has_stopped else None
+        for completion, has_stopped in zip(completions, stopped, strict=True)
     ]
-    scores = {
-        text: 0.0 if text is None else sandbox.grade((text, right), setup) for text in dict.fromkeys(texts)
-    }
+    scores = {text: 0.0 if text is None else grade(text) for text in dict.fromkeys(texts)}
     return [scores[text] for text in texts]
 
 

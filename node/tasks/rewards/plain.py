@@ -2,7 +2,9 @@
 
 import functools
 import json
+import math
 import re
+from decimal import Decimal
 from typing import Any, NoReturn
 
 
@@ -13,14 +15,27 @@ def text_of(completion: Any) -> str:
 def exact(
     completions: list[Any], answer: list[Any], completion_stopped: list[bool], ignore_case: bool
 ) -> list[float]:
-    def fold(value: Any) -> str:
-        text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-        return text.casefold() if ignore_case else text
+    """Full marks for a finished completion whose whole text is the answer, or one of a list of answers."""
+
+    def fold(text: str) -> str:
+        return text.strip().casefold() if ignore_case else text.strip()
 
     return [
-        float(stopped and fold(text_of(each)) in map(fold, right if isinstance(right, list) else [right]))
-        for each, right, stopped in zip(completions, answer, completion_stopped, strict=True)
+        float(stopped and fold(text_of(completion)) in map(fold, _spellings(right)))
+        for completion, right, stopped in zip(completions, answer, completion_stopped, strict=True)
     ]
+
+
+def _spellings(answer: Any) -> list[str]:
+    """The texts that an answer accepts. A cell that is not text has lost how its file spelled it."""
+    if isinstance(answer, list | tuple):
+        return [spelling for accepted in answer for spelling in _spellings(accepted)]
+    if isinstance(answer, bool):
+        return [str(answer), json.dumps(answer)]
+    if isinstance(answer, float) and math.isfinite(answer):
+        positional = f"{Decimal(str(answer)):f}"
+        return [str(answer), positional, positional.removesuffix(".0")]
+    return [str(answer)]
 
 
 def regex(completions: list[Any], pattern: str, whole: bool) -> list[float]:

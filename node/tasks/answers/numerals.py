@@ -1,0 +1,268 @@
+"""The numbers in a text that `plain_notation` has rewritten, and their values."""
+
+import re
+import string
+from collections import deque
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from .quantity import Quantity
+from .units import UNITS, conversion, read_unit
+
+MAX_NUMERALS = 24
+"""How many numbers of a text are valued, counted from its end. It bounds the arithmetic on a reply."""
+
+_WINDOW = 10_000
+"""How many characters before the last digit are searched. No number that has a value is as long."""
+
+_SCALES = {
+    name: 10**power
+    for power, names in {
+        2: "hundred 百",
+        3: "thousand tausend тыс тысяч тысячи тысяча ألف آلاف 千 천",
+        4: "万 萬 만",
+        5: "lakh lakhs 十万",
+        6: "million millions millionen millón millones milhões milioni mio млн миллиона миллионов مليون 百万",
+        7: "crore crores 千万",
+        8: "亿 億 억",
+        9: "billion billions bn milliard milliards milliarde milliarden млрд مليار 十亿",
+        12: "trillion trillions 万亿",
+    }.items()
+    for name in names.split()
+}
+_MONEY_SCALES = {"k": 10**3, "K": 10**3, "m": 10**6, "M": 10**6, "B": 10**9}
+
+_ALPHABETIC = r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f"  # Scripts that put spaces between words.
+_CURRENCY = r"[$€£¥₹] | \b(?:USD|EUR|GBP|CHF|CNY|JPY|INR|RM|Rs\.?)"
+_EXPONENT = r"\ ? (?: \{ \ ? [-+]? \ ? \d++ \ ? \} | \( [-+]? \d++ \) | [-+]? \d++ (?!\.\d) )"
+_TOKEN = re.compile(
+    rf"""
+    (?! [ ,] | [a-z] (?!\^|egative|inus) )                    # Most of a text, passed over quickly.
+    (?:
+    (?<=[A-Za-z]) (?<![a-z]{{3}}) \d++ (?:\.\d++)?          # Part of a name, such as CO2.
+    | (?<=[{_ALPHABETIC}]) (?: \^ {_EXPONENT} | _ \{{? \d++ \}}? )  # Part of m^2 or x_1.
+    | (?P<minus>
+        (?<![\d{_ALPHABETIC})\]}}%°-]) -                 # After a term, a dash subtracts.
+        | (?: (?<=[=≈]) | (?<=[=≈]\ ) ) -[ ]
+        | \b[Nn]egative\  | (?: (?<=\bis\ ) | (?<=[=:]\ ) | ^ ) [Mm]inus\  | [负負] | 零下 | マイナス
+    )?
+    (?: (?P<currency> {_CURRENCY} ) (?: \ ? (?=[\d.]) | (?P<late_minus> -) ) )?
+    (?:
+        10 \ ? \^ (?P<bare_power> {_EXPONENT} )
+        | (?: (?<![.,/]) (?P<whole> \d{{1,3}} (?:,\d{{3}}){{1,4}} | \d{{1,15}} ) \ (?:and\ )?
+              (?= \d{{1,9}} / \d{{1,9}} (?! \d | [./]\d ) ) )?
+          (?:
+            (?<!\d[,.]) (?:
+                (?P<grouped> [1-9]\d{{0,2}} (?: (?:,\d{{3}})++ | (?:,\d\d(?=,))++ ,\d{{3}} )
+                    (?! ,?\d ) (?:\.\d++)? )
+                | (?P<european> [1-9]\d{{0,2}} (?: (?:\.\d{{3}})++ ,\d++ | (?:\.\d{{3}}){{2,}}+ )
+                    (?! [.,]?\d ) )
+                | (?P<spaced> [1-9]\d{{0,2}} (?: [ '_] \d{{3}} (?! \d | -[a-z] ) )++ (?:[.,]\d++)? )
+                | (?P<comma> \d++ , \d++ (?! [.,]\d ) )
+            )
+            | (?P<plain> \d++ (?: \.\d++ | \.(?= \(\d++\) | /\d | [eE][-+]?\d ) )?
+                | (?<![\d{_ALPHABETIC}.]) \.\d++ )
+          )
+          (?: \( (?P<period> \d++ ) \) | (?P<ellipsis> \ ? \.\.\. (?![\d.]) ) )?
+          (?: [eE] (?P<exponent> [-+]? \d++ ) )?
+          (?: \ ?/\ ? (?P<divisor> -? (?: \d{{1,3}} (?:,\d{{3}}){{1,9}} (?!\d) | \d++ ) (?:\.\d++)? )
+              | 分之 (?P<dividend> \d++ ) )?
+          (?: \ ? [×x*] \ ? 10 \ ? \^ (?P<power> {_EXPONENT} ) )?
+    )
+    | (?P<symbol> \\(?:pi|infty|sqrt)(?![a-zA-Z]) | [π∞√] | (?<![\w\\]) [a-ln-rt-z] \^ {_EXPONENT} )
+    )
+    """,
+    re.VERBOSE,
+)
+_SCALE = re.compile(
+    rf"[ -]?(?P<word>{'|'.join(sorted(_SCALES, key=len, reverse=True))})(?![{_ALPHABETIC}米克瓦分])",
+    re.IGNORECASE,
+)
+_SCALE_LETTER = re.compile(r"[kKmMB](?![\w/^])")
+_PERCENT = re.compile(r" ?(?:%|per ?cent\b|pct\b|Prozent\b|процент)")
+_REPEATING_END = re.compile(r"(\d+?)\1+$")
+_MAX_REPEATING = 60
+_MAX_EXPONENT = 9999
+_MAX_DIGITS = 4300
+
+_FORMULA_BEFORE = re.compile(
+    r"""
+    (?: \^ \ ? [{(]? | \}\{ | [√±∓] \ ? \(? | [a-zA-Zπ)}] \ ?/\ ?
+      | \\(?:[dtc]?frac|sqrt|binom|pm|mp) (?:\[\d\])? \ ? \{?
+      | \b(?:sqrt|(?:arc)?(?:sin|cos|tan)|ln|exp) \ ? [({]? | (?: \blog [({] | \\log \ ? )
+      | (?<!\w) (?: [a-zπ] \ ? [+×*] | [nxyz] \ ?- ) \ ?
+    ) \Z
+    """,
+    re.VERBOSE,
+)
+_FORMULA_AFTER = re.compile(
+    r"""
+    \ ? (?: \^ (?!\{?(?:th|st|nd|rd)) | [π√] | \\(?:pi|sqrt|[dtc]?frac) | pi\b | sqrt ) | _\{?\d | \}\{
+    | \ ? [+×*/] \ ? (?: [a-z](?![a-zA-Z]) (?<![mgshl]) | [(\\] )
+    | [a-fijn-rt-z] (?! [a-zA-Z] | \ [a-z]{3} | \.m\. )
+    | \ ? (?: [a-c]{2} | abc | [a-cxyz][xz] | [acxz]y | xyz ) \b
+    | \ [ixyz] (?! \w | \ [a-z]{2} | \.e\. )
+    """,
+    re.VERBOSE,
+)
+_BETWEEN_PARTS = ("", " ", " and ", ", ")
+
+
+@dataclass(frozen=True)
+class Numeral:
+    """A number in a text, with its sign and unit."""
+
+    start: int
+    end: int
+    quantity: Quantity | None
+    """None where the digits are not a value, as in √3, 2x or 1/0."""
+    scale: int = 1
+    """What a word such as "million" multiplied it by."""
+    has_decimal_comma: bool = False
+
+
+def find_numerals(text: str) -> list[Numeral]:
+    """The last `MAX_NUMERALS` numbers in a text. Digits in a name or a unit, such as CO2, are skipped."""
+    last_digit = max(map(text.rfind, string.digits))
+    matches = _TOKEN.finditer(text, max(last_digit - _WINDOW, 0))
+    tokens = deque((match for match in matches if match.lastgroup), maxlen=MAX_NUMERALS)
+    numerals: list[Numeral] = []
+    for token in tokens:
+        if token["whole"] and not _is_proper_fraction(token):
+            whole = Quantity(Fraction(token["whole"].replace(",", "")))
+            numerals.append(Numeral(token.start(), token.end("whole"), whole))
+        numeral = _numeral(token)
+        if numerals and (total := _sum_of_parts(text, numerals[-1], numeral)):
+            numerals[-1] = total
+        else:
+            numerals.append(numeral)
+    return numerals
+
+
+def repeating_decimal(start: str, period: str) -> Fraction:
+    """The value of the decimal `start`, which has a point, with `period` repeated after it without end."""
+    places = len(start.partition(".")[2])
+    return Fraction(start) + Fraction(int(period), (10 ** len(period) - 1) * 10**places)
+
+
+def period_of(decimal: str) -> str | None:
+    """The digits that repeat at the end of a decimal, as 6 does in 0.1666, if any do."""
+    repeating = _REPEATING_END.search(decimal.partition(".")[2][-_MAX_REPEATING:])
+    return repeating[1] if repeating else None
+
+
+def _numeral(token: re.Match[str]) -> Numeral:
+    text = token.string
+    start, end = token.span()
+    if token["symbol"] or _FORMULA_BEFORE.search(text, max(start - 16, 0), start):
+        return Numeral(start, end, None)
+    try:
+        quantity = _unsigned(token)
+    except (ValueError, ZeroDivisionError):  # Thousands of digits, a huge exponent or a division by zero.
+        return Numeral(start, end, None)
+    if token["whole"] and not _is_proper_fraction(token):
+        start = token.end("whole") + 1
+    elif token["minus"] or token["late_minus"]:
+        quantity = quantity.times(-1)
+
+    scale, end = _read_scale(text, end, is_money=bool(token["currency"]))
+    if scale != 1:
+        quantity = quantity.times(scale)
+    if percent := _PERCENT.match(text, end):
+        end = percent.end()
+    is_formula_closed = text.startswith("$", end) and "$" in text[max(start - 40, 0) : end]
+    unit, unit_end = read_unit(text, end + 1 if is_formula_closed else end)
+    if unit:
+        end = unit_end
+    elif _FORMULA_AFTER.match(text, end):
+        return Numeral(start, end, None)
+    if token["currency"] and not unit and not is_formula_closed:
+        unit = UNITS.get(token["currency"])
+    is_percent = bool(percent) or text.endswith("百分之", 0, start)
+    quantity = replace(quantity, is_percent=is_percent, unit=unit)
+    return Numeral(start, end, quantity, scale, has_decimal_comma=bool(token["comma"]))
+
+
+def _unsigned(token: re.Match[str]) -> Quantity:
+    if token["bare_power"]:
+        return Quantity(_power_of_ten(token["bare_power"]))
+    quantity = _decimal(token)
+    if token["divisor"]:
+        quantity = Quantity(quantity.value / Fraction(token["divisor"].replace(",", "")))
+    if token["dividend"]:
+        quantity = Quantity(int(token["dividend"]) / quantity.value)
+    if token["whole"] and _is_proper_fraction(token):
+        quantity = Quantity(quantity.value + int(token["whole"].replace(",", "")))
+    for exponent in (token["exponent"], token["power"]):
+        if exponent:
+            quantity = quantity.times(_power_of_ten(exponent))
+    return quantity
+
+
+def _decimal(token: re.Match[str]) -> Quantity:
+    if token["grouped"]:
+        digits = token["grouped"].replace(",", "")
+    elif token["european"]:
+        digits = token["european"].replace(".", "").replace(",", ".")
+    else:
+        digits = re.sub("[ '_]", "", token["spaced"] or token["comma"] or token["plain"]).replace(",", ".")
+    if len(digits) + len(token["period"] or "") > _MAX_DIGITS:
+        raise ValueError("there are too many digits")
+    whole, point, places = digits.partition(".")
+    if token["period"] and not point:
+        raise ValueError("2(3) is a product")
+    period = token["period"] or (token["ellipsis"] and period_of(digits))
+    if period:
+        return Quantity(repeating_decimal(digits, period))
+    value = Fraction(int(whole + places), 10 ** len(places))
+    if value.denominator == 1:
+        return Quantity(value)
+    last_place = Fraction(1, 10 ** len(places))
+    rounding = last_place if token["ellipsis"] else last_place / 2
+    return Quantity(value, len((whole + places).lstrip("0")), rounding)
+
+
+def _is_proper_fraction(token: re.Match[str]) -> bool:
+    """2 1/2 is 5/2. Before an improper fraction, as in 2 7/2, a number stands by itself."""
+    if not token["plain"] or not token["divisor"]:
+        return False
+    return float(token["plain"]) < float(token["divisor"].replace(",", ""))
+
+
+def _power_of_ten(exponent: str) -> Fraction:
+    power = int(re.sub("[ {}()]", "", exponent))
+    if abs(power) > _MAX_EXPONENT:
+        raise ValueError("the exponent is too large")
+    return Fraction(10) ** power
+
+
+def _read_scale(text: str, start: int, is_money: bool) -> tuple[int, int]:
+    """The factor that the words at `start` name, such as "hundred thousand", and where they end."""
+    if (letter := _SCALE_LETTER.match(text, start)) and (is_money or letter[0] == "k"):
+        return _MONEY_SCALES[letter[0]], letter.end()
+    scale = 1
+    for _ in range(2):
+        if word := _SCALE.match(text, start):
+            scale *= _SCALES.get(word["word"].lower(), 1)
+            start = word.end()
+    return scale, start
+
+
+def _sum_of_parts(text: str, first: Numeral, second: Numeral) -> Numeral | None:
+    """The one number that two make up, as in "2 hours 30 minutes" or "3万5千", if they do."""
+    larger, smaller = first.quantity, second.quantity
+    gap = text[first.end : second.start]
+    if not larger or not smaller or gap not in _BETWEEN_PARTS or smaller.value < 0:
+        return None
+    if larger.unit and smaller.unit and larger.unit.size > smaller.unit.size:
+        factor = conversion(smaller.unit, larger.unit)
+        if larger.unit.dimension != smaller.unit.dimension or not factor or smaller.value * factor >= 1:
+            return None
+        part = smaller.value * factor
+    elif first.scale > smaller.value and first.scale > second.scale and gap in ("", " "):
+        is_next_place = not gap and second.scale == 1 and smaller.value < 10  # 1万5 is 15,000.
+        part = smaller.value * first.scale / 10 if is_next_place else smaller.value
+    else:
+        return None
+    value = larger.value - part if larger.value < 0 else larger.value + part
+    return Numeral(first.start, second.end, Quantity(value, unit=larger.unit or smaller.unit), second.scale)

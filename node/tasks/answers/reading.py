@@ -1,0 +1,267 @@
+"""Which number a reply gives as its answer, and which an answer cell holds."""
+
+import enum
+import itertools
+import re
+from decimal import Decimal
+from typing import Any
+
+from .marks import marked_answer
+from .notation import plain_notation
+from .numerals import MAX_NUMERALS, Numeral, find_numerals
+from .quantity import Quantity, are_equal
+
+
+class Unreadable(enum.Enum):
+    """Why a text does not give one number."""
+
+    NO_NUMBER = enum.auto()
+    FORMULA = enum.auto()
+    COMPOUND = enum.auto()
+    """A time, date, ratio, range, pair or list, or a choice between numbers."""
+    DECIMAL_COMMA = enum.auto()
+    PARENTHESES = enum.auto()
+    LOST_DIGITS = enum.auto()
+
+
+Reading = tuple[Quantity, ...] | Unreadable
+"""A text's number, in each form that it gives: "2/3 ≈ 0.67" has two."""
+
+ANSWER_PHRASE = re.compile(r"\banswer(?: is\b:?|:)|答案[是为:]:?", re.IGNORECASE)
+
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
+_OR = r"\b(?:or|oder|ou|или|أو)\b|或者?|または"
+_HEDGE = re.compile(rf"{_OR}|\b(?:maybe|perhaps|possibly)\b", re.IGNORECASE)
+_CLAUSE_END = re.compile(rf"[;\n]|, |,(?=[a-zA-Z])|\band\b|{_OR}")
+_EQUALS = re.compile(r"(?<![<>!])=")
+_REMARK = re.compile(r" \([^()]*+\)\.?\Z")
+_WORD = re.compile(r"[^\W\d_]{2}|[^\W\d\x00-\u052f]")
+_WORD_FOLLOWS = re.compile(r" ?[^\W\d_]")
+_NOT_A_VALUE_BEFORE = re.compile(r"\\|[-+×*/^|<>≤≥≠]=? ?\(?\Z|[a-zA-Z]\(\Z|\b(?:not|than|least|most) \Z")
+_NOT_A_VALUE_AFTER = re.compile(
+    r"""
+    [|(] | [^\\]*+ \\
+    | \ ? (?: [-+*] \ (?![a-z]{2}) | [+≤≥>] | <(?![/|]) | -[a-zA-Z]\b | [\u03b1-\u03bb\u03bd-\u03c9] )
+    | \ ? (?![ACFHJKMT]) [a-zA-Z] \b (?! [ .]?[a-z] )   # A variable. Those capitals are units.
+    """,
+    re.VERBOSE,
+)
+_PART_OF_LIST = re.compile(r"[(\[]?(?:[a-zA-Z]|more|less|fewer|above|below)[)\]]?")
+_SENTENCE_PART = re.compile(r"\n|[.,;] ")
+_ACCOUNTING = re.compile(r"([$€£]?) ?\(([$€£]?) ?(\d[\d,]*+(?:\.\d++)?)\)")
+_ROUNDED_INTEGER = re.compile(r"-?\d\.(?:\d{5}E\+(?:1[1-9]|[2-9]\d)|\d{14,16}[eE]\+(?:1[5-9]|[2-9]\d))")
+
+_GAP_OF_ARITHMETIC = re.compile(r" ?(?:[-+×*÷x]|\\div) ?")
+_GAP_OF_COMPOUND = re.compile(rf"[:/.,~到至]| : | ?\(?(?:, )?(?:{_OR})(?: maybe)?(?: [a-z] ?=)? ?")
+_GAP_OF_LIST = re.compile(r"(?:,|;|,? and|和)(?: [a-z] ?=)? ?")
+_GAP_OF_ITEMS = re.compile(r"\band\b|\A to \Z|[,;\n] ?\Z|\A[和到至]\Z")
+_GAP_OF_ROUNDING = re.compile(r" ?[=≈] ?|,? \(?(?:≈|or about|or approximately|about|approximately) ?")
+
+
+def read_reply(text: str) -> Reading:
+    """The number that a reply marks as its answer, or else its last number."""
+    marked = marked_answer(text)
+    return read_last(text) if marked is None else read_marked(marked)
+
+
+def read_last(text: str) -> Reading:
+    """The last number of a text, unless it is only a part of something, as 45 is of 9:45."""
+    text = plain_notation(text)
+    if accounting := _accounting_number(text.strip()):
+        return accounting
+    return _last_number(text, find_numerals(text))
+
+
+def read_marked(marked: str) -> Reading:
+    """The number in a marked answer: the one that it starts with, or else its last. A choice gives none."""
+    text = _bare(marked)
+    reading = _only_number(text)
+    if reading is not Unreadable.COMPOUND or _HEDGE.search(text):
+        return reading
+    if remark := _REMARK.search(text):
+        text = text[: remark.start()]
+        reading = _only_number(text)
+        if reading is not Unreadable.COMPOUND:
+            return reading
+    numerals = find_numerals(text)
+    if len(numerals) < 2 or "\\" in text:
+        return reading
+    first, second = numerals[:2]
+    if first.start > 0 or "=" in _SENTENCE_PART.split(text, 1)[0]:
+        is_prose = len(_WORD.findall(re.sub(r"\band\b|_\w+", "", text))) > 2
+        return _last_number(text, numerals) if is_prose else reading
+    gap = text[first.end : second.start]
+    is_explained = _WORD.search(gap) and not _GAP_OF_ITEMS.search(gap)
+    return (first.quantity,) if first.quantity and is_explained else reading
+
+
+def read_cell(cell: Any) -> Reading:
+    """The number in an answer cell. Unlike a reply, a cell must leave no doubt of which it is."""
+    text = cell_text(cell)
+    marked = marked_answer(text)
+    if marked is None:
+        text = ANSWER_PHRASE.split(text)[-1]
+    text = _bare(text if marked is None else marked)
+    if _ROUNDED_INTEGER.fullmatch(text):
+        return Unreadable.LOST_DIGITS
+    if _ACCOUNTING.fullmatch(text) and not _accounting_number(text):
+        return Unreadable.PARENTHESES
+    reading = _only_number(text)
+    is_read = not isinstance(reading, Unreadable)
+    if is_read and "," in text and any(numeral.has_decimal_comma for numeral in find_numerals(text)):
+        return Unreadable.DECIMAL_COMMA
+    return reading
+
+
+def cell_text(cell: Any) -> str:
+    """An answer cell as text. A list of one answer is that answer."""
+    while isinstance(cell, list | tuple) and len(cell) == 1:
+        cell = cell[0]
+    return f"{Decimal(cell):f}" if type(cell) is int else str(cell)  # str() refuses thousands of digits.
+
+
+def holds_plain_number(text: str) -> bool:
+    """Whether a cell is a plain decimal, bare or after `####`. It is a fast way to know that it reads."""
+    return _PLAIN_NUMBER.fullmatch(text.rpartition("#### ")[2]) is not None
+
+
+def agree(given: Reading, expected: Reading) -> bool:
+    """Whether both texts give a number, and it is the same."""
+    if isinstance(given, Unreadable) or isinstance(expected, Unreadable):
+        return False
+    return any(are_equal(first, second) for first in given for second in expected)
+
+
+def _bare(answer: str) -> str:
+    """An answer in plain notation, without the dollar signs of a formula around it."""
+    text = plain_notation(answer).strip()
+    if len(text) > 2 and text.startswith("$") and text.rstrip(".").endswith("$"):
+        text = text.rstrip(".").strip("$ ")
+    return _attach_sign(text)
+
+
+def _attach_sign(answer: str) -> str:
+    """At the start of an answer, a dash is a minus even with a space after it."""
+    return f"-{answer[2:]}" if answer.startswith("- ") else answer.removeprefix("+")
+
+
+def _accounting_number(text: str) -> tuple[Quantity] | None:
+    """The negative amount that ($5) or (1,200.00) is. (5) and (1,200) have other readings."""
+    match = _ACCOUNTING.fullmatch(text)
+    if not match or not (match[1] or match[2] or re.search(r"\.\d\d$", match[3])):
+        return None
+    numerals = find_numerals(f"-{match[1] or match[2]}{match[3]}")
+    return (numerals[0].quantity,) if len(numerals) == 1 and numerals[0].quantity else None
+
+
+def _only_number(text: str) -> Reading:
+    """The one number that all clauses of a text give. What stands before an equals sign is working."""
+    if accounting := _accounting_number(text):
+        return accounting
+    found: Reading = Unreadable.NO_NUMBER
+    for clause in _clauses(text):
+        reading = _clause_number(clause)
+        if reading is Unreadable.NO_NUMBER:
+            continue
+        if isinstance(reading, Unreadable):
+            return reading
+        if found is Unreadable.NO_NUMBER:
+            found = reading
+        elif not agree(reading, found):
+            return Unreadable.COMPOUND
+    return found
+
+
+def _clauses(text: str) -> list[str]:
+    """A text's parts between commas and conjunctions. The "and" of "2 and 1/2" parts nothing."""
+    numerals = find_numerals(text)
+    clauses = []
+    start = 0
+    for separator in itertools.islice(_CLAUSE_END.finditer(text), MAX_NUMERALS):
+        if not any(numeral.start < separator.start() < numeral.end for numeral in numerals):
+            clauses.append(text[start : separator.start()])
+            start = separator.end()
+    return [*clauses, text[start:]]
+
+
+def _clause_number(clause: str) -> Reading:
+    *working, result = _EQUALS.split(clause)
+    result = _attach_sign(result.strip())
+    numerals = find_numerals(result)
+    if not numerals:
+        is_formula = "\\" in result or _PART_OF_LIST.fullmatch(result)
+        return Unreadable.FORMULA if is_formula else Unreadable.NO_NUMBER
+    first, last = numerals[0], numerals[-1]
+    if _is_pair(result, last):
+        return Unreadable.COMPOUND
+    if _NOT_A_VALUE_BEFORE.search(result, 0, first.start) or _NOT_A_VALUE_AFTER.match(result, last.end):
+        return Unreadable.FORMULA
+    is_factorial = first.start == 0 and result.startswith("!", first.end)
+    if first.quantity is None or last.quantity is None or is_factorial:
+        return Unreadable.FORMULA
+    if len(numerals) == 1:
+        exact = _clause_number(working[-1]) if working else Unreadable.NO_NUMBER
+        if not isinstance(exact, Unreadable) and _is_rounding("=", exact[0], last.quantity):
+            return (exact[0], last.quantity)
+        return (last.quantity,)
+    gap = result[first.end : last.start]
+    is_restated = gap == " (" and are_equal(first.quantity, last.quantity)
+    if is_restated or _is_rounding(gap, first.quantity, last.quantity):
+        return (first.quantity, last.quantity)
+    return Unreadable.COMPOUND
+
+
+def _last_number(text: str, numerals: list[Numeral]) -> Reading:
+    if not numerals:
+        return Unreadable.NO_NUMBER
+    last = numerals[-1]
+    if last.quantity is None:
+        return Unreadable.FORMULA
+    if _is_pair(text, last):
+        return Unreadable.COMPOUND
+    if len(numerals) == 1:
+        return (last.quantity,)
+    previous = numerals[-2]
+    gap = text[previous.end : last.start].replace("$", "")
+    if previous.quantity and _is_rounding(gap, previous.quantity, last.quantity):
+        return (previous.quantity, last.quantity)
+    if previous.quantity and _HEDGE.search(gap) and are_equal(previous.quantity, last.quantity):
+        return (last.quantity,)
+    if _is_compound(text, previous, gap, last):
+        return Unreadable.COMPOUND
+    is_label = gap == " - " and _WORD_FOLLOWS.match(text, last.end)  # As in "Day 3 - 15 apples".
+    if _GAP_OF_ARITHMETIC.fullmatch(gap) and not is_label:
+        return (last.quantity,) if _is_result(previous.quantity, gap, last.quantity) else Unreadable.FORMULA
+    return (last.quantity,)
+
+
+def _is_pair(text: str, numeral: Numeral) -> bool:
+    """Whether what reads as one number with a comma is two between brackets, as in (3,5) or [1,100]."""
+    brackets = text[numeral.start - 1 : numeral.start] + text[numeral.end : numeral.end + 1]
+    if brackets in ("[]", "[)", "(]"):
+        return "," in text[numeral.start : numeral.end]
+    return numeral.has_decimal_comma and brackets in ("()", "{\\")
+
+
+def _is_compound(text: str, previous: Numeral, gap: str, last: Numeral) -> bool:
+    if not gap or _GAP_OF_COMPOUND.fullmatch(gap):
+        return True
+    if gap == " to ":
+        return not text.endswith("from ", 0, previous.start)
+    if gap == " and " and text.endswith("between ", 0, previous.start):
+        return True
+    ends_phrase = last.quantity and not last.quantity.unit and not _WORD_FOLLOWS.match(text, last.end)
+    return bool(ends_phrase and _GAP_OF_LIST.fullmatch(gap))  # "In 2020, 15 came" is no list.
+
+
+def _is_rounding(gap: str, exact: Quantity, rounded: Quantity) -> bool:
+    """Whether a text gives a number and then rounds it to a decimal, as in "2/3 ≈ 0.67"."""
+    return bool(_GAP_OF_ROUNDING.fullmatch(gap)) and abs(exact.value - rounded.value) <= rounded.rounding
+
+
+def _is_result(left: Quantity | None, operator: str, right: Quantity) -> bool:
+    """Whether a sum or difference that was not worked out has its last number as its result, as 0 + 5 has."""
+    if left is None or operator.strip() not in ("+", "-"):
+        return False
+    result = left.value + right.value if "+" in operator else left.value - right.value
+    return result == right.value
