@@ -131,14 +131,18 @@ def test_the_last_mark_holds_the_answer(text, marked):
     assert marked_answer(text) == marked
 
 
+@given(st.from_regex(r"-?\$?[0-9]{1,3}(,[0-9]{3})?(\.[0-9]{1,6})?(e-?[0-9]|/[0-9]|%)?", fullmatch=True))
+def test_the_fast_check_accepts_only_cells_that_read(text):
+    if holds_plain_number(text):
+        assert not isinstance(read_cell(text), Unreadable)
+
+
 @given(TEXTS)
-def test_any_text_can_be_read_and_the_fast_check_accepts_only_numbers(text):
+def test_any_text_can_be_read(text):
     assert score(text, "1") in (0, 1)
     compare(text, "1")
     compare(r"\boxed{\pi}", text)
     check_math_answer({"answer": text})
-    if holds_plain_number(text):
-        assert not isinstance(read_cell(text), Unreadable)
 
 
 @pytest.mark.parametrize(

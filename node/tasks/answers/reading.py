@@ -29,7 +29,14 @@ Reading = tuple[Quantity, ...] | Unreadable
 
 ANSWER_PHRASE = re.compile(r"\banswer(?: is\b:?|:)|答案[是为:]:?", re.IGNORECASE)
 
-_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
+_PLAIN_NUMBER = re.compile(
+    r"""
+    -? (?: \$? (?: \d{1,100}+ | [1-9]\d{0,2} (?:,\d{3}){1,9} ) (?: \.\d{1,100} )? %?
+         | \d (?: \.\d{1,9} )? e [-+]? \d{1,3}
+         | \d{1,9} / [1-9]\d{0,8} )
+    """,
+    re.VERBOSE | re.ASCII,
+)
 _OR = r"\b(?:or|oder|ou|или|أو)\b|或者?|または"
 _HEDGE = re.compile(rf"{_OR}|\b(?:maybe|perhaps|possibly)\b", re.IGNORECASE)
 _CLAUSE_END = re.compile(rf"[;\n]|, |,(?=[a-zA-Z])|\band\b|{_OR}")
@@ -121,7 +128,7 @@ def cell_text(cell: Any) -> str:
 
 
 def holds_plain_number(text: str) -> bool:
-    """Whether a cell is a plain decimal, bare or after `####`. It is a fast way to know that it reads."""
+    """Whether a cell is a number in a common form, bare or after `####`. A fast way to know that it reads."""
     return _PLAIN_NUMBER.fullmatch(text.rpartition("#### ")[2]) is not None
 
 
