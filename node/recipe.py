@@ -11,6 +11,7 @@ MAX_GROUP_SIZE = 256
 MAX_GROUP_TOKENS = 1 << 19
 MAX_SEQUENCE = 1 << 16
 MAX_SOURCES = 32
+MAX_TARGETS = 64
 MAX_TURNS = 256
 LONE = "tasks"
 """The name of a run's source, unless it has a mix of them."""
@@ -194,7 +195,7 @@ class Lora(Message):
     rank: Annotated[int, Field(ge=1, le=1024)] = 16
     alpha: Annotated[float, Field(gt=0, le=1e4)] = 32.0
     targets: Annotated[
-        tuple[Annotated[str, Field(pattern=r"^[\w.]{1,200}$")], ...], Field(max_length=64)
+        tuple[Annotated[str, Field(pattern=r"^[\w.]{1,200}$")], ...], Field(max_length=MAX_TARGETS)
     ] = ()
     """The last parts of the names of the modules to adapt. Unset: every linear layer but the head."""
 

@@ -10,7 +10,7 @@ from ..run.folder import Run
 
 
 class Reference:
-    """The policy without its adapter, or else a second model, which is built when first asked for."""
+    """The policy with its adapter as in version 0, or else a second model, built when first asked for."""
 
     def __init__(self, run: Run, packer: Packer) -> None:
         self._run = run
@@ -19,6 +19,24 @@ class Reference:
 
     @contextmanager
     def packer(self) -> Iterator[Packer]:
+        """Within the block, the packer computes as version 0. Leave it before any training pass."""
+        policy, adapter = self._packer.policy, self._run.manifest.model.adapter
+        if adapter is None or adapter.init is None:
+            with self._base_model() as packer:
+                yield packer
+            return
+        learned = list(policy.serialize())
+        try:
+            policy.load(self._run.shards.stream(adapter.start))
+            yield self._packer
+        finally:
+            policy.load(learned)
+
+    def release(self) -> None:
+        self._second = None
+
+    @contextmanager
+    def _base_model(self) -> Iterator[Packer]:
         policy = self._packer.policy
         if policy.has_adapter:
             with policy.without_adapter():
@@ -28,6 +46,3 @@ class Reference:
             base = build_policy(self._run.manifest.model, policy.device, policy.model.dtype)
             self._second = Packer(Versions(base, self._run).reach_checked(0))
         yield self._second
-
-    def release(self) -> None:
-        self._second = None

@@ -5,7 +5,7 @@ import re
 from pathlib import PurePosixPath
 
 from ..recipe import Recipe
-from ..run.best import held_out_scores, trained_at
+from ..run.best import Score, held_out_scores, trained_at
 from ..run.folder import Run
 from ..run.manifest import ModelFacts
 
@@ -17,9 +17,12 @@ model = AutoModelForCausalLM.from_pretrained(THIS_FOLDER)"""
 _LOAD_ADAPTER = """from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-# The run trained on the base model's values rounded to bfloat16, and computed in float32.
-base = AutoModelForCausalLM.from_pretrained({base}, dtype="bfloat16").float()
+{loading}
 model = PeftModel.from_pretrained(base, THIS_FOLDER)"""
+_LOAD_BASE = """# The run trained on the base model's values rounded to bfloat16, and computed in float32.
+base = AutoModelForCausalLM.from_pretrained({base}, dtype="bfloat16").float()"""
+_LOAD_FINE_TUNED_BASE = """# The base is a light fine-tune, which bfloat16 would round away.
+base = AutoModelForCausalLM.from_pretrained({base}, dtype="float32")"""
 
 
 def hub_id(model: ModelFacts) -> str | None:
@@ -42,6 +45,7 @@ def model_card(run: Run, step: int, *, adapter: bool) -> str:
     kind = "A LoRA adapter" if adapter else "A model with its LoRA adapter merged in"
     facts = {
         "Base model": _code(base) if base else f"{_code(_last_part(model.name))}, a folder of the owner's",
+        "Started from the adapter": model.adapter and model.adapter.init and _code(model.adapter.init.name),
         "Step": step if trained == step else f"{step}, a rollback to the weights of step {trained}",
         "Run id": _code(run.id.hex()),
         "Policy hash": _code((commit or model).policy_hash.hex()),
@@ -51,7 +55,9 @@ def model_card(run: Run, step: int, *, adapter: bool) -> str:
         "Held-out score": _held_out(run, trained),
         "Contributing workers": _workers(run, trained),
     }
-    usage = _LOAD_ADAPTER.format(base=json.dumps(base) if base else "BASE_FOLDER") if adapter else _LOAD_MODEL
+    loading = _LOAD_FINE_TUNED_BASE if model.is_rounded_stochastically else _LOAD_BASE
+    loading = loading.format(base=json.dumps(base) if base else "BASE_FOLDER")
+    usage = _LOAD_ADAPTER.format(loading=loading) if adapter else _LOAD_MODEL
     header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items() if value)
     paragraphs = [
         f"---\n{header}---",
@@ -70,10 +76,17 @@ def _held_out(run: Run, step: int) -> str:
     if own is None:
         return "not measured at this step"
     if base is None or not step:
-        return f"{own.reward:.3f}"
+        return _score(own)
+    adapter = run.manifest.model.adapter
+    start = "the starting adapter" if adapter and adapter.init else "the base model"
     if own.exam != base.exam:
-        return f"{own.reward:.3f}; the base model was scored before an amendment, and does not compare"
-    return f"{own.reward:.3f}, against {base.reward:.3f} for the base model"
+        return f"{_score(own)}; {start} was scored before an amendment, and does not compare"
+    return f"{_score(own)}, against {_score(base)} for {start}"
+
+
+def _score(score: Score) -> str:
+    unscored = f" ({score.unscored} tasks got no score, and count as {score.floor:g})"
+    return f"{score.reward:.3f}{unscored if score.unscored else ''}"
 
 
 def _workers(run: Run, step: int) -> int:

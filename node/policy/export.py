@@ -1,5 +1,6 @@
 """A version of the policy as a standard model folder, or as a standard peft adapter."""
 
+import json
 import secrets
 import shutil
 from pathlib import Path
@@ -61,6 +62,7 @@ def _write(run: Run, version: int, folder: Path, adapter: bool) -> None:
         lora.save(policy.model, hub_id(facts), folder)
     else:
         _write_model(policy, facts, folder)
+    _write_generation_settings(policy, facts, folder)
     (folder / "README.md").write_text(model_card(run, version, adapter=adapter), encoding="utf-8")
 
 
@@ -68,9 +70,24 @@ def _write_model(policy: Policy, facts: ModelFacts, folder: Path) -> None:
     model = policy.model
     if policy.has_adapter:
         lora.merge(model)
-    model.generation_config = GenerationConfig.from_model_config(model.config)
-    model.generation_config.eos_token_id = list(facts.stop_ids) or None
+    model.generation_config = GenerationConfig()  # transformers refuses to save many that it loads.
     # bfloat16 holds a whole model's values exactly, and would round most of a merged adapter away.
     model.to(policy.precision).save_pretrained(folder)  # pyright: ignore[reportArgumentType]
     model.config.dtype = torch.float32  # What the run computed in.
     model.config.save_pretrained(folder)
+
+
+def _write_generation_settings(policy: Policy, facts: ModelFacts, folder: Path) -> None:
+    """Write the base model's settings, with every token at which the run stopped.
+
+    They may be a stranger's, so only those that transformers has are kept.
+    """
+    try:
+        given = dict(json.loads(facts.generation))
+    except (ValueError, TypeError, RecursionError):
+        raise NodeError("The run's manifest has generation settings that are no JSON object.") from None
+    settings = GenerationConfig.from_model_config(policy.model.config).to_diff_dict() | given
+    known = GenerationConfig().to_dict()
+    settings = {name: value for name, value in settings.items() if name in known and name[0] != "_"}
+    settings["eos_token_id"] = list(facts.stop_ids) or None
+    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

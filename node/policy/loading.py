@@ -1,5 +1,6 @@
 """Getting a policy: the owner's from a hub or a folder, everyone's from a manifest."""
 
+import datetime
 import itertools
 import json
 import logging
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import constants, snapshot_download
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -20,10 +22,13 @@ from ...swarm.shards import ShardStore
 from ..errors import NodeError, Transient, describe
 from ..recipe import Lora
 from ..run.manifest import Adapter, ModelFacts
+from ..run.settings import LoraSettings
 from ..run.text import locate
 from . import adapter
 from .memory import ceiling
 from .model import Policy
+from .rounding import is_light_fine_tune, round_stochastically
+from .saved_adapter import SavedAdapter
 from .tokenizer import pack_tokenizer
 
 MAX_LAYERS, MAX_MODULES = 1024, 200_000
@@ -44,15 +49,17 @@ def import_model(
     beside: Path,
     shards: ShardStore,
     doing: Callable[[str], object],
-    lora: Lora | None = None,
+    lora: LoraSettings | None = None,
     seed: int = 0,
 ) -> ModelFacts:
     """Round the owner's model to version 0, put it in `shards`, and describe it for the manifest."""
     folder = locate(name, beside)
     source = str(folder) if folder.is_dir() else name
+    saved = SavedAdapter.read(lora.init, beside) if lora and lora.init else None
     doing(f"loading {name}" if folder.is_dir() else f"getting {name} from the hub or its cache")
     try:
         policy = _read_pretrained(source)
+        is_rounded_stochastically = _keep_light_fine_tune(policy, source)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except NodeError:
         raise
@@ -64,24 +71,24 @@ def import_model(
         ) from None
     if not all(tensor.isfinite().all() for tensor in policy.tensors.values()):
         raise NodeError(f'model.name: "{name}" has weights that are not finite.')
-    adapted = lora and _with_adapter(policy, lora, seed)
+    adapted, described = _with_adapter(policy, lora, saved, seed, shards) if lora else (policy, None)
     doing("cutting the model into shards")
-    stops = policy.model.generation_config.eos_token_id  # pyright: ignore[reportOptionalMemberAccess]
+    generation: Any = policy.model.generation_config
+    stops = generation.eos_token_id
     stop_ids = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id}
     return ModelFacts(
         name=name,
         config=json.dumps(_harmless(json.loads(policy.model.config.to_json_string(use_diff=False)))),
-        layout_hash=(adapted or policy).layout_hash(),
-        policy_hash=(adapted or policy).hash(),
+        layout_hash=adapted.layout_hash(),
+        policy_hash=adapted.hash(),
         weights=shards.write(policy.serialize()),
         tokenizer=shards.write([pack_tokenizer(tokenizer)]),
         stop_ids=tuple(sorted(stop for stop in stop_ids if stop is not None)),
         is_local=folder.is_dir(),
-        adapter=(
-            Adapter(lora=lora, base_hash=policy.hash(), start=shards.write(adapted.serialize()))
-            if lora and adapted
-            else None
-        ),
+        adapter=described,
+        date=datetime.datetime.now(datetime.UTC).date().isoformat(),
+        generation=generation.to_json_string(ignore_metadata=True),
+        is_rounded_stochastically=is_rounded_stochastically,
     )
 
 
@@ -119,7 +126,10 @@ def seed_from_cache(facts: ModelFacts, shards: ShardStore) -> None:
     """Make the weights' shards from the hub's local cache, if it has that very model. Never goes online."""
     try:
         build_policy(facts, torch.device("meta"))  # Refuses a config that is larger than its weights.
-        cached = _read_pretrained(_cached_snapshot(facts.name), config=_parse_config(facts.config))
+        snapshot = _cached_snapshot(facts.name)
+        cached = _read_pretrained(snapshot, config=_parse_config(facts.config))
+        if facts.is_rounded_stochastically:
+            _keep_light_fine_tune(cached, snapshot, config=_parse_config(facts.config))
     except Exception as error:
         log.info("the model is not in the hub's cache: %s", describe(error))
         return
@@ -131,15 +141,15 @@ def _cached_snapshot(name: str) -> str:
     return snapshot_download(name, local_files_only=True, allow_patterns=["*.safetensors"])
 
 
-def _read_pretrained(source: str, **options: Any) -> Policy:
+def _read_pretrained(source: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> Policy:
     if find_adapter_config_file(source) is not None:
         raise NodeError(
-            f"model.name: {source} is a peft adapter, not a whole model. Name its base model and add [lora] "
-            "to train a new adapter, or merge this one first (peft's merge_and_unload) and name the result."
+            f"model.name: {source} is a peft adapter, not a whole model. To go on from it, name its base "
+            "model there, and the adapter as lora.init."
         )
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         source,
-        dtype=torch.bfloat16,
+        dtype=dtype,
         use_safetensors=True,
         trust_remote_code=False,
         output_loading_info=True,
@@ -153,13 +163,39 @@ def _read_pretrained(source: str, **options: Any) -> Policy:
     return Policy(model)
 
 
-def _with_adapter(plain: Policy, lora: Lora, seed: int) -> Policy:
-    """The two share a model, and `plain` keeps its own tensors."""
+@torch.no_grad()
+def _keep_light_fine_tune(policy: Policy, source: str, **options: Any) -> bool:
+    """Round again, stochastically, each tensor that is a light fine-tune. Returns whether any was."""
+    folder = Path(source) if Path(source).is_dir() else Path(_cached_snapshot(source))
+    if not any(map(_has_wider_values, folder.glob("*.safetensors"))):
+        return False
+    unrounded = _read_pretrained(source, torch.float32, **options).tensors
+    fine_tuned = [name for name, values in unrounded.items() if is_light_fine_tune(values)]
+    for name in fine_tuned:
+        policy.tensors[name].copy_(round_stochastically(unrounded[name], name))
+    return bool(fine_tuned)
+
+
+def _has_wider_values(path: Path) -> bool:
+    """Whether a file has a matrix with more digits than bfloat16. Its config may say otherwise."""
+    with safe_open(path, "pt") as file:
+        tensors = map(file.get_slice, file.keys())
+        return any(tensor.get_dtype() in ("F16", "F32") and len(tensor.get_shape()) > 1 for tensor in tensors)
+
+
+def _with_adapter(
+    plain: Policy, settings: LoraSettings, saved: SavedAdapter | None, seed: int, shards: ShardStore
+) -> tuple[Policy, Adapter]:
+    """Give a policy its adapter of version 0. The two share a model, and `plain` keeps its own tensors."""
+    lora = saved.settings(settings, plain.model) if saved else Lora(**settings.model_dump(exclude={"init"}))
     adapter.attach(plain.model, lora)
     adapter.start(plain.model, seed)
+    if saved:
+        saved.copy_to(plain.model)
     adapted = Policy(plain.model)
-    adapted.base_hash = plain.hash()
-    return adapted
+    adapted.base_hash = base_hash = plain.hash()
+    start = shards.write(adapted.serialize())
+    return adapted, Adapter(lora=lora, base_hash=base_hash, start=start, init=settings.init_fingerprint)
 
 
 @contextmanager

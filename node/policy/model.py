@@ -92,7 +92,7 @@ class Policy:
             self.cast(before)
 
     def without_adapter(self) -> AbstractContextManager[None]:
-        """Within the block it computes as version 0. Leave it before any backward pass."""
+        """Within the block it computes as its base. Leave it before any backward pass."""
         assert self.has_adapter, "a whole model has no base to fall back on"
         return adapter.disabled(self.model)
 

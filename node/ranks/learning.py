@@ -132,7 +132,7 @@ class _SpreadReference(Reference):
         self._policy = policy
 
     @contextmanager
-    def packer(self) -> Iterator[Packer]:
+    def _base_model(self) -> Iterator[Packer]:
         policy = self._policy
         if self._second is None:
             if not policy.has_adapter:

@@ -11,16 +11,18 @@ from ...swarm.identity import Identity, check_peer_id
 from ...swarm.shards import ShardStore
 from ...swarm.wire import Signed
 from ..errors import NodeError
-from ..recipe import Lora, Recipe
+from ..recipe import Fingerprint, Lora, Recipe
 from ..records import Order, OrderKind, Role
 from ..run.chain import RunState
 from ..run.folder import Folder, Run
 from ..run.manifest import Manifest, ModelFacts, Probe
+from ..run.settings import LoraSettings
 
 FIXED = (
     "mode",
     "model.name",
     "lora",
+    "lora.init",
     "lora.rank",
     "lora.alpha",
     "lora.targets",
@@ -77,7 +79,9 @@ def found(
     return run
 
 
-def amend(run: Run, model_name: str, lora: Lora | None, recipe: Recipe, key: Path) -> Amendment | None:
+def amend(
+    run: Run, model_name: str, lora: LoraSettings | None, recipe: Recipe, key: Path
+) -> Amendment | None:
     """What turns the run's recipe into `recipe`, or None if they are the same."""
     if not (changes := differences(run, model_name, lora, recipe)):
         return None
@@ -89,16 +93,24 @@ def amend(run: Run, model_name: str, lora: Lora | None, recipe: Recipe, key: Pat
     return Amendment(sign, list(changes.values()))
 
 
-def differences(run: Run, model_name: str, lora: Lora | None, recipe: Recipe) -> dict[str, str]:
+def differences(run: Run, model_name: str, lora: LoraSettings | None, recipe: Recipe) -> dict[str, str]:
     """In words, by the setting's name. One that cannot be amended is refused."""
-    model = run.manifest.model
-    old = _flatten(model.name, model.adapter and model.adapter.lora, run.state.recipe)
-    new = _flatten(model_name, lora, recipe)
+    model, state = run.manifest.model, run.state
+    old = _flatten(
+        model.name, model.adapter and _adapter_terms(model.adapter.lora, model.adapter.init), state.recipe
+    )
+    new = _flatten(model_name, lora and _asked_adapter_terms(lora), recipe)
     changes = {name: f"{name}: {was} → {new[name]}" for name, was in old.items() if was != new.get(name, was)}
     common = [name for name in changes if recipe.share and name.startswith(COMMON)]
     if refused := [changes[name] for name in (*FIXED, *common) if name in changes]:
         raise NodeError(
             f"{refused[0]}, but a run cannot change that. Undo the edit, or train in a new --dir."
+        )
+    if changes and state.step >= max(state.recipe.training.steps, recipe.training.steps):
+        raise NodeError(
+            f"{next(iter(changes.values()))}, but this run finished at step {state.step}, so nothing "
+            "would be trained with that. For a new run, name a new --dir. "
+            f"To go on with this one, raise training.steps above {state.step}."
         )
     return changes
 
@@ -195,12 +207,22 @@ def _next(state: RunState, owner: Identity, **fields: Any) -> Signed:
     return Order(run=state.chain, sequence=state.orders + 1, **{"epoch": state.epoch, **fields}).sign(owner)
 
 
-def _flatten(model_name: str, lora: Lora | None, recipe: Recipe) -> dict[str, object]:
+def _adapter_terms(lora: Lora, init: Fingerprint | None) -> dict[str, object]:
+    return lora.model_dump() | {"targets": sorted(set(lora.targets)), "init": str(init or "unset")}
+
+
+def _asked_adapter_terms(lora: LoraSettings) -> dict[str, object]:
+    """With `lora.init`, a setting that the run file leaves out is the adapter's, whatever that was."""
+    terms = _adapter_terms(lora, lora.init_fingerprint)
+    return {name: value for name, value in terms.items() if not lora.init or name in lora.model_fields_set}
+
+
+def _flatten(model_name: str, lora: dict[str, object] | None, recipe: Recipe) -> dict[str, object]:
     sections = recipe.model_dump(exclude={"tasks", "rewards", "loss_function", "sources"})
     if recipe.share is None:
         del sections["share"]
     if lora is not None:
-        sections["lora"] = lora.model_dump() | {"targets": sorted(set(lora.targets))}
+        sections["lora"] = lora
     return {
         "mode": "share" if recipe.share else "joint",
         "model.name": model_name,

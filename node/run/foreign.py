@@ -32,6 +32,7 @@ RENAMED = {
     "entropy_coef": "loss.entropy",
     "entropy_coeff": "loss.entropy",
     "mask_truncated_completions": "loss.mask_truncated",
+    "lora_adapter_path": "lora.init",
     "r": "lora.rank",
     "lora_r": "lora.rank",
     "lora_rank": "lora.rank",

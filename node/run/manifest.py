@@ -1,18 +1,23 @@
 """A run's opening facts. The owner signs them, and their hash is the run id."""
 
+import datetime
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from ...swarm.errors import BadMessage
 from ...swarm.shards import Blob
 from ...swarm.wire import MIB, Document, Hash, Message, PeerId, Signed
-from ..recipe import Lora, Recipe
+from ..recipe import Fingerprint, Lora, Recipe
 from ..records import Completion, Job, StopIds
 
 MAX_MANIFEST = 10 * MIB
 MAX_TOKENIZER = 128 * MIB
 MAX_SYLLABUS = MIB
+
+
+def _check_date(text: str) -> str:
+    return datetime.date.fromisoformat(text).isoformat()
 
 
 class Adapter(Message):
@@ -21,6 +26,8 @@ class Adapter(Message):
     """Of the model's weights alone."""
     start: Blob
     """The adapter's values in version 0."""
+    init: Fingerprint | None = None
+    """Stands for the name in `lora.init`, if version 0 is a trained adapter."""
 
 
 class ModelFacts(Message):
@@ -38,6 +45,15 @@ class ModelFacts(Message):
     is_local: bool = False
     """Whether `name` was a folder of the owner's, and so is no hub id."""
     adapter: Adapter | None = None
+    date: Annotated[str, Field(max_length=10), AfterValidator(_check_date)] = "2026-12-31"
+    """The day on which the run was created, in UTC, for a chat template that shows one.
+
+    The default is for manifests that do not say.
+    """
+    generation: Annotated[str, Field(max_length=MIB)] = "{}"
+    """The model's generation settings as JSON, for exports. The run samples by its recipe."""
+    is_rounded_stochastically: bool = False
+    """Whether some of the weights were, so that casting the named model to bfloat16 does not give them."""
 
     @property
     def start(self) -> Blob:

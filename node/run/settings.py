@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError
 
-from ...swarm.wire import MIB, Message
+from ...swarm.wire import MIB, Message, derive
 from ..errors import NodeError
 from ..recipe import (
     LONE,
@@ -22,6 +22,7 @@ from ..recipe import (
     Curriculum,
     Episodes,
     Evaluation,
+    Fingerprint,
     Level,
     Lora,
     Loss,
@@ -40,6 +41,11 @@ MAX_RUN_FILE = MIB
 LORA_RATE = 1e-4
 ONE_TURN = "a share run's tasks have one turn, so it takes no tools and no environment"
 _ONLY_READ = {f"builtin:{name}" for name in ("number", "exact", "regex", "json_schema", "length")}
+_NOT_TEMPLATE_VARIABLES = {
+    *("self", "conversation", "conversations", "messages", "tools", "chat_template", "strftime_now"),
+    *("add_generation_prompt", "continue_final_message", "tokenize", "tokenizer_kwargs"),
+    *("sanitize_control_tokens", "padding", "truncation", "max_length"),
+}
 
 
 def _without_backslashes(name: str) -> str:
@@ -63,6 +69,14 @@ def _ascending(levels: tuple[int, int]) -> tuple[int, int]:
     return levels
 
 
+def check_template_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Raise ValueError for a name that `apply_chat_template` keeps for itself."""
+    for name in kwargs:
+        if not isinstance(name, str) or name in _NOT_TEMPLATE_VARIABLES or name.startswith("return_"):
+            raise ValueError(f"{repr(name)[:40]} is no variable that a template can be given. Remove it")
+    return kwargs
+
+
 class Handling(Message):
     """How a source's tasks are read, worded and played."""
 
@@ -78,6 +92,10 @@ class Handling(Message):
     """The same, for what rewards get as `answer`."""
     chat_template: bool = True
     """Whether a prompt goes through the model's chat template, where it has one."""
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_template_kwargs)] = {}
+    """Variables for the chat template, such as `enable_thinking`. A row's column of this name adds more."""
+    date: datetime.date | None = None
+    """The day that a chat template takes for today. Unset: the day on which the run was created, in UTC."""
     tools: Annotated[tuple[Text, ...], Field(max_length=64)] = ()
     """Functions that the model may call: "builtin:calculator", "builtin:python" or "FILE.py:NAME"."""
     environment: Text | None = None
@@ -142,6 +160,16 @@ class LossSettings(Loss):
     """A function of the owner's, as "FILE.py:NAME", in place of the named loss's term for each token."""
 
 
+class LoraSettings(Lora):
+    init: Text | None = None
+    """An adapter's folder or hub id, from which the run starts. It gives what is unset of the rest."""
+
+    @property
+    def init_fingerprint(self) -> Fingerprint | None:
+        """What the manifest holds of `init`, which may be a path of the owner's."""
+        return Fingerprint(name=Path(self.init).name, digest=derive(self.init)) if self.init else None
+
+
 class VerificationSettings(Message):
     """A tolerance that is unset is calibrated when the run is founded, and stays as it is afterwards."""
 
@@ -168,7 +196,7 @@ class Settings(Message):
     curriculum: Curriculum = Curriculum()
     training: Training = Training()
     loss: LossSettings = LossSettings()
-    lora: Lora | None = None
+    lora: LoraSettings | None = None
     eval: Evaluation = Evaluation()
     verification: VerificationSettings = VerificationSettings()
     access: Access = Access()

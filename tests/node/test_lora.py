@@ -18,7 +18,6 @@ from rollswarm.node.policy.engine import TransformersEngine
 from rollswarm.node.policy.loading import build_policy, import_model, load_start, seed_from_cache
 from rollswarm.node.policy.selfcheck import Arithmetic
 from rollswarm.node.policy.versions import Versions
-from rollswarm.node.recipe import Lora
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.roles.audit import audit
 from rollswarm.node.roles.cheat import Int8Engine
@@ -26,10 +25,11 @@ from rollswarm.node.roles.owner import amend
 from rollswarm.node.rollouts.checking import observe
 from rollswarm.node.run.manifest import ModelFacts
 from rollswarm.node.run.needs import Needs
+from rollswarm.node.run.settings import LoraSettings
 from rollswarm.swarm.errors import BadMessage
 from rollswarm.swarm.shards import Blob, ShardStore
 
-IDS, LORA = torch.tensor([[0, 40, 41, 42]]), Lora(rank=4)
+IDS, LORA = torch.tensor([[0, 40, 41, 42]]), LoraSettings(rank=4)
 
 
 def lora_run(folder, model, **sections):
@@ -153,9 +153,9 @@ async def test_an_audit_rebuilds_every_version_and_does_not_take_a_missing_base_
     ("lora", "said"),
     [
         (None, "lora: set → unset"),
-        (Lora(rank=8), "lora.rank: 4 → 8"),
-        (Lora(rank=4, alpha=8), "lora.alpha: 32.0 → 8.0"),
-        (Lora(rank=4, targets=("q_proj",)), r"lora.targets: \[\] → \['q_proj'\]"),
+        (LoraSettings(rank=8), "lora.rank: 4 → 8"),
+        (LoraSettings(rank=4, alpha=8), "lora.alpha: 32.0 → 8.0"),
+        (LoraSettings(rank=4, targets=("q_proj",)), r"lora.targets: \[\] → \['q_proj'\]"),
     ],
 )
 def test_lora_cannot_be_amended(trained, lora, said):
@@ -166,7 +166,9 @@ def test_lora_cannot_be_amended(trained, lora, said):
 
 
 def test_targets_choose_layers_by_the_ends_of_their_names(model_folder, tmp_path):
-    policy = build_policy(imported(model_folder, tmp_path, Lora(targets=("v_proj", "1.mlp.up_proj"))), CPU)
+    policy = build_policy(
+        imported(model_folder, tmp_path, LoraSettings(targets=("v_proj", "1.mlp.up_proj"))), CPU
+    )
     layers = {name.removeprefix("model.layers.").partition(".lora_")[0] for name in policy.tensors}
     assert layers == {"0.self_attn.v_proj", "1.self_attn.v_proj", "1.mlp.up_proj"}
 
@@ -174,11 +176,15 @@ def test_targets_choose_layers_by_the_ends_of_their_names(model_folder, tmp_path
 @pytest.mark.parametrize(
     ("architecture", "lora", "said"),
     [
-        ("llama", Lora(targets=("q_proj", "proj")), r'"proj" is not among.*q_proj, k_proj.*down_proj\.$'),
-        ("llama", Lora(targets=("lm_head",)), '"lm_head" is not among'),
-        ("gpt2", Lora(targets=("q_proj",)), r"Choose from: c_attn, c_proj, c_fc\.$"),
-        ("llama", Lora(rank=1024), "^lora.rank: at 1024 the adapter has 1,048,576 values"),
-        ("mamba", Lora(rank=2), "^lora.targets: peft cannot adapt .* from: in_proj"),
+        (
+            "llama",
+            LoraSettings(targets=("q_proj", "proj")),
+            r'"proj" is not among.*q_proj, k_proj.*down_proj\.$',
+        ),
+        ("llama", LoraSettings(targets=("lm_head",)), '"lm_head" is not among'),
+        ("gpt2", LoraSettings(targets=("q_proj",)), r"Choose from: c_attn, c_proj, c_fc\.$"),
+        ("llama", LoraSettings(rank=1024), "^lora.rank: at 1024 the adapter has 1,048,576 values"),
+        ("mamba", LoraSettings(rank=2), "^lora.targets: peft cannot adapt .* from: in_proj"),
     ],
 )
 def test_an_adapter_that_cannot_be_made_is_refused_with_the_remedy(architecture, lora, said, tmp_path):

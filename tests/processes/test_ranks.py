@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from kit import cheats
 from kit.machine import CPU, Machine
-from kit.models import job, save_tiny_model
+from kit.models import job, save_tiny_model, tiny_model
 from kit.nodes import Nodes
 from kit.ranks import Sabotage, SpreadMachine, Weigh, Weights, conducting, weight
 from kit.runs import write_run
@@ -140,6 +141,16 @@ def test_the_optimizer_is_handed_over_in_pieces_that_straddle_the_ranks(pair, mo
 def test_an_owners_loss_with_a_reference_needs_no_file_on_the_other_rank(pair, lora):
     training = TRAINING | {"gradient_checkpointing": True, "learning_rate": 1e-2}
     one, two = pair(steps=1, training=training, loss={"use": "loss.py:own", "kl": 0.1}, **lora)
+    batch = Batch(groups=tuple(one.groups(2)))
+    assert distance(gradient(two, batch), gradient(one, batch)) < 1e-5
+    assert len(set(two.train(until=3))) == 4
+
+
+def test_the_reference_of_a_run_that_starts_from_an_adapter_is_that_adapter(pair, tmp_path, model_folder):
+    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    get_peft_model(tiny_model(), config).save_pretrained(tmp_path / "adapter")
+    lora = {"init": str(tmp_path / "adapter")}
+    one, two = pair(steps=1, training=TRAINING | {"learning_rate": 1e-2}, loss={"kl": 10.0}, lora=lora)
     batch = Batch(groups=tuple(one.groups(2)))
     assert distance(gradient(two, batch), gradient(one, batch)) < 1e-5
     assert len(set(two.train(until=3))) == 4
