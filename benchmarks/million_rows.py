@@ -11,6 +11,7 @@ import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from datetime import date
 from pathlib import Path
 
 from bench import SMALL, heading, parser, read_gsm8k, row
@@ -53,7 +54,7 @@ def ours(path):
 
     def start():
         source = Course.load(settings, path.parent).source
-        prompts = Prompts(tokenizer, settings.tasks, context, settings.sampling.max_tokens)
+        prompts = Prompts(tokenizer, settings.tasks, context, settings.sampling.max_tokens, date.today())
         prompts.check(source.listed)
         prompts.encode(source.at(0))
 

@@ -4,6 +4,7 @@ The policy is version 4 of a finished `rollswarm demo`, whose reward the worker 
 computes in float32, so its logits are perfect, and tries every completion that would be accepted.
 """
 
+from datetime import date
 from pathlib import Path
 from statistics import fmean
 
@@ -98,7 +99,9 @@ def main():
     options.add_argument("run", type=Path, help="the demo's folder")
     home, problems = options.parse_args().run, Arithmetic()
     base, tokenizer, stop_ids = from_run(home, 0)
-    prompts = Prompts(tokenizer, TaskSettings(source="-", system="Answer briefly."), base.context, TOKENS)
+    prompts = Prompts(
+        tokenizer, TaskSettings(source="-", system="Answer briefly."), base.context, TOKENS, date.today()
+    )
     rows = [next(problems.for_training(1, place)) for place in range(PROMPTS + GROUPS)]
     tasks = [Task(problems.name, each["prompt"], each) for each in rows]
     ids = [prompts.encode(task) for task in tasks]
@@ -111,7 +114,9 @@ def main():
     for task, job in zip(tasks[PROMPTS:], jobs_for(ids[PROMPTS:], stop_ids, ROWS, TOKENS), strict=True):
 
         def reward(tokens, task=task):
-            return number([prompts.decode(tokens)], [task.columns["answer"]], [tokens[-1] in stop_ids])[0]
+            return number(
+                [prompts.reader(task).decode(tokens)], [task.columns["answer"]], [tokens[-1] in stop_ids]
+            )[0]
 
         groups.append(
             [[(reward(t), losses) for t, losses in each] for each in search(policy, job, wide.margin)]

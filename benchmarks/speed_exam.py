@@ -1,5 +1,6 @@
 """Whether a version scores 0.4 on the held-out tasks. Both sides sit it with our engine and the same dice."""
 
+from datetime import date
 from math import ceil, comb
 
 import torch
@@ -26,7 +27,9 @@ class Exam:
     def __init__(self, job):
         torch.set_num_threads(cores())  # Nothing else runs during an exam.
         self._model, tokenizer = job.model, AutoTokenizer.from_pretrained(job.model)
-        self._prompts = Prompts(tokenizer, job.settings.tasks, tokenizer.model_max_length, job.max_tokens)
+        self._prompts = Prompts(
+            tokenizer, job.settings.tasks, tokenizer.model_max_length, job.max_tokens, date.today()
+        )
         self._tasks, self._stop = job.source().held_out, tokenizer.eos_token_id
         groups = jobs_for(list(map(self._prompts.encode, self._tasks)), (self._stop,), 8, job.max_tokens)
         self._jobs = [each.model_copy(update={"rows": each.rows[:1]}) for each in groups]
@@ -67,7 +70,9 @@ class Exam:
         replies = [unpack_ids(completion.tokens) for [completion] in engine.generate(self._jobs[part])]
         answers = [task.columns["answer"] for task in self._tasks[part]]
         stopped = [ids[-1] == self._stop for ids in replies]
-        return int(sum(number(list(map(self._prompts.decode, replies)), answers, stopped)))
+        return int(
+            sum(number(list(map(self._prompts.reader(self._tasks[0]).decode, replies)), answers, stopped))
+        )
 
 
 def _chance_of_at_most(right, sat, needed, count):

@@ -67,7 +67,8 @@ def evaluate(
     threshold: Annotated[
         float | None,
         typer.Option(
-            metavar="REWARD", help="The least that passes. Default: the sum of the positive weights."
+            metavar="REWARD",
+            help="The least that passes. Default: full marks, if the rewards run from 0 to 1.",
         ),
     ] = None,
     as_json: Json = False,

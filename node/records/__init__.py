@@ -1,6 +1,7 @@
 """The vocabulary of a run: frozen, free of torch, and the same on the wire as on disk."""
 
 from .commits import (
+    IDENTITY_BYTES,
     MAX_CONTRIBUTIONS,
     MAX_VOTERS,
     Aim,
@@ -34,6 +35,7 @@ from .words import Halves, Words, pack_halves, pack_ids, unpack_floats, unpack_h
 from .work import MAX_REPLY, Answer, Completion, Job, Lease, Name, Offer, Refusal, Reply, Row, Slot, StopIds
 
 __all__ = [
+    "IDENTITY_BYTES",
     "MAX_CONTRIBUTIONS",
     "MAX_EXHIBITS",
     "MAX_REPLY",

@@ -13,6 +13,7 @@ from .work import Name
 
 MAX_CONTRIBUTIONS = 8192
 MAX_VOTERS = 64
+IDENTITY_BYTES = 8
 
 Role = Literal["trainer", "worker"]
 
@@ -159,5 +160,7 @@ class Commit(Document):
     orders: Annotated[tuple[Signed, ...], Field(max_length=64)] = ()
     bans: Annotated[tuple[Ban, ...], Field(max_length=64)] = ()
     source: SourceState = SourceState()
+    task_identities: Annotated[bytes, Field(strict=True, max_length=IDENTITY_BYTES << 17)] = b""
+    """A hash of each task that the step drew, so that no later evaluation counts one as held out."""
     contributions: Annotated[tuple[Contribution, ...], Field(max_length=MAX_CONTRIBUTIONS)] = ()
     metrics: Annotated[dict[Name, int | float], Field(max_length=512)] = {}

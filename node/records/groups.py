@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -40,6 +40,12 @@ class Episode(Message):
     # The rest is never stored or sent. It is for the trainer that plays the episode and scores it.
     dialogue: Annotated[tuple[dict[str, str], ...], Field(exclude=True)] = ()
     """The messages after the prompt."""
+    messages: Annotated[tuple[dict[str, Any], ...], Field(exclude=True)] = ()
+    """With tools: the same as TRL gives them to rewards, with the reasoning and the calls parsed."""
+    answers: Annotated[tuple[str | None, ...], Field(exclude=True)] = ()
+    """Each reply's final answer. None where its reasoning never ended."""
+    answer_tokens: Annotated[int | None, Field(exclude=True)] = None
+    """How many tokens the last answer takes, if reasoning came before it."""
     score: Annotated[float, Field(exclude=True)] = 0.0
     """The sum of the environment's rewards."""
     failure: Annotated[str, Field(exclude=True)] = ""

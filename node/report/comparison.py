@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
+from ..run.exams import floor_of, mean_reward
 from .estimates import Estimate
 from .words import columns, printable
 
@@ -17,41 +18,52 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class Score:
-    pass_at_1: Estimate
-    pass_at_k: Estimate
+    pass_at_1: Estimate | None
+    pass_at_k: Estimate | None
+    """None, as is `pass_at_1`, unless it is known which reward passes."""
     reward: Estimate | None
-    """None unless two tasks or more were scored."""
+    """None if no sample was scored."""
 
 
 @dataclass(frozen=True)
 class Comparison:
     tasks: int
     k: int
-    threshold: float
-    """The least reward that passes. A sample that got no valid score does not pass."""
+    threshold: float | None
+    """The least reward that passes, if there is one and it is the same for every task."""
     step: int
     base: Score
     trained: Score | None
     """Of version `step`. None, as is `change`, if that is the base."""
     change: Score | None
     """Paired by task, so narrower than the two scores' intervals suggest."""
+    scored: int
     unscored: int
+    """Samples that got no valid score. They do not pass."""
+    floor: float
+    """What those count as in a mean."""
     warnings: list[str]
 
     @classmethod
-    def of(cls, versions: Mapping[int, Rewards], threshold: float, warnings: list[str]) -> Self:
-        """`versions` holds the base, and at most one more."""
+    def of(
+        cls, versions: Mapping[int, Rewards], thresholds: Sequence[float] | None, warnings: list[str]
+    ) -> Self:
+        """`versions` holds the base, and at most one more. `thresholds` has what passes each task."""
         step, k = max(versions), len(versions[0][0])
-        before, after = _ByTask.of(versions[0], threshold), _ByTask.of(versions[step], threshold)
+        rewards = [reward for tasks in versions.values() for task in tasks for reward in task]
+        floor = floor_of(rewards)
+        before, after = (_ByTask.of(versions[version], thresholds, floor) for version in (0, step))
         return cls(
             tasks=len(versions[0]),
             k=k,
-            threshold=threshold,
+            threshold=thresholds[0] if thresholds and len(set(thresholds)) == 1 else None,
             step=step,
             base=before.score(k),
             trained=after.score(k) if step else None,
             change=after.change_from(before) if step else None,
-            unscored=sum(each is None for tasks in versions.values() for task in tasks for each in task),
+            scored=len(rewards) - rewards.count(None),
+            unscored=rewards.count(None),
+            floor=floor,
             warnings=warnings,
         )
 
@@ -66,45 +78,60 @@ class Comparison:
             if score is not None:
                 figures = (score.pass_at_1, score.pass_at_k, score.reward)
                 rows.append([title, *("none" if each is None else format(each, sign) for each in figures)])
+        if self.base.pass_at_1 is None:
+            shown, passing = (0, 3), "For pass@k, say which reward passes, with --threshold."
+        else:
+            shown = (0, 1, 2, 3) if self.k > 1 else (0, 1, 3)
+            passing = (
+                "Full marks pass." if self.threshold is None else f"A reward of {self.threshold:g} passes."
+            )
         lines = [
-            f"{self.tasks} held-out tasks, {self.k} sample(s) of each. "
-            f"A reward of {self.threshold:g} passes. Intervals are 95%.",
-            *columns([row if self.k > 1 else [*row[:2], row[3]] for row in rows]),
+            f"{self.tasks} held-out tasks, {self.k} sample(s) of each. {passing} Intervals are 95%.",
+            *columns([[row[column] for column in shown] for row in rows]),
         ]
         if self.unscored:
             lines.append(
-                f"{self.unscored} sample(s) got no valid score. They do not pass, and are in no mean."
+                f"{self.scored} sample(s) were scored, and {self.unscored} got no valid score. "
+                f"Those do not pass, and count as {self.floor:g}."
             )
         return "\n".join([*lines, *(f"Warning: {printable(each)}" for each in self.warnings)])
 
 
 @dataclass(frozen=True)
 class _ByTask:
-    shares: list[float]
+    shares: list[float] | None
     """Of the samples that pass."""
-    rewards: list[float | None]
+    rewards: list[float] | None
 
     @classmethod
-    def of(cls, tasks: Rewards, threshold: float) -> Self:
-        valid = [[each for each in task if each is not None] for task in tasks]
-        shares = [sum(each >= threshold - _ROUNDING for each in task) / len(tasks[0]) for task in valid]
-        return cls(shares, [fmean(task) if task else None for task in valid])
-
-    @property
-    def solved(self) -> list[float]:
-        return [float(share > 0) for share in self.shares]
+    def of(cls, tasks: Rewards, thresholds: Sequence[float] | None, floor: float) -> Self:
+        shares = None if thresholds is None else list(map(_passing_share, tasks, thresholds))
+        means = [mean_reward(task, floor) for task in tasks]
+        is_scored = any(mean is not None for mean in means)
+        return cls(shares, [floor if mean is None else mean for mean in means] if is_scored else None)
 
     def score(self, k: int) -> Score:
-        return Score(Estimate.of_rate(self.shares, k), Estimate.of_rate(self.solved), _mean(self.rewards))
+        reward = Estimate.of_mean(self.rewards) if self.rewards else None
+        if self.shares is None:
+            return Score(None, None, reward)
+        return Score(Estimate.of_rate(self.shares, k), Estimate.of_rate(_solved(self.shares)), reward)
 
     def change_from(self, old: Self) -> Score:
-        pairs = ((self.shares, old.shares), (self.solved, old.solved))
-        rates = (Estimate.of_change([a - b for a, b in zip(*pair, strict=True)]) for pair in pairs)
-        rewards = zip(self.rewards, old.rewards, strict=True)
-        gains = [new - before for new, before in rewards if new is not None and before is not None]
-        return Score(*rates, reward=_mean(gains))
+        reward = Estimate.of_mean(_gains(self.rewards, old.rewards)) if self.rewards and old.rewards else None
+        if self.shares is None or old.shares is None:
+            return Score(None, None, reward)
+        pass_at_1 = Estimate.of_change(_gains(self.shares, old.shares))
+        pass_at_k = Estimate.of_change(_gains(_solved(self.shares), _solved(old.shares)))
+        return Score(pass_at_1, pass_at_k, reward)
 
 
-def _mean(values: Sequence[float | None]) -> Estimate | None:
-    valid = [value for value in values if value is not None]
-    return Estimate.of_mean(valid) if len(valid) > 1 else None
+def _passing_share(rewards: Sequence[float | None], threshold: float) -> float:
+    return fmean(reward is not None and reward >= threshold - _ROUNDING for reward in rewards)
+
+
+def _solved(shares: list[float]) -> list[float]:
+    return [float(share > 0) for share in shares]
+
+
+def _gains(after: list[float], before: list[float]) -> list[float]:
+    return [new - old for new, old in zip(after, before, strict=True)]

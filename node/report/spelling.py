@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer
 
+from ..reasoning import tag_tokens
 from ..records import MAX_REPLY
 from ..run.tokenizer_files import TokenizerFiles
 
@@ -21,6 +22,9 @@ class Spelling:
 
     def __init__(self, tokenizer: Tokenizer | None = None) -> None:
         self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
+        special = {token.content: number for number, token in added.items() if token.special}
+        self._control_ids = {special[token] for token in special.keys() - tag_tokens(special)}
 
     @classmethod
     def load(cls, packed: bytes) -> Self:
@@ -42,14 +46,17 @@ class Spelling:
         return self._tokenizer.decode(list(ids), skip_special_tokens=not special)
 
     def reply(self, ids: Sequence[int]) -> str:
-        """The text without control tokens. Raises ValueError if it is longer than an offer may hold."""
+        """The text without control tokens, but with the tags of its reasoning.
+
+        Raises ValueError if it is longer than an offer may hold.
+        """
         assert self._tokenizer is not None, "it has words"
         length = 0
         for each in ids:
             if (length := length + len(self._tokenizer.id_to_token(each) or "")) > MAX_REPLY:
                 raise ValueError("the text is too long")
         with _as_value_errors():
-            return self.text(ids, special=False)
+            return self.text([token for token in ids if token not in self._control_ids])
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """`text(ids)`, cut into a piece for each token. A character that spans tokens goes to the last."""

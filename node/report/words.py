@@ -84,6 +84,8 @@ def step_words(step: Step, status: Status | None) -> tuple[str, str]:
         parts.append(duration(metrics["seconds"]))
     if "eval_reward" in metrics:
         parts.append(f"held out {metrics['eval_reward']:.2f}")
+    if metrics.get("eval_scored", 0) < metrics.get("eval_tasks", 0):
+        parts.append(f"({metrics.get('eval_scored', 0)} of {metrics['eval_tasks']} held-out tasks scored)")
     last = str(status.steps) if status else "?"
     title = f"step {step.step:>{len(last)}}/{last}"
     return title, "  ".join(parts if step.step else ["base model", *parts])

@@ -210,6 +210,7 @@ class Attempts:
             "patch": draft.patch,
             "batch": draft.batch,
             "source": source_state_after(state, batch.groups),
+            "task_identities": remarks.task_identities,
             "contributions": credit,
             "metrics": stamped(measure(batch.groups, gradient_norm=draft.gradient_norm, **figures)),
         }

@@ -1,11 +1,13 @@
 """The held-out score that a commit carries."""
 
 from ..report.activity import Activity
-from ..run.exams import Exams
+from ..run.best import EVAL_FLOOR, held_out_scores
+from ..run.exams import Exams, floor_of
 from ..run.folder import Run
 from ..tasks.evaluation import exam_of, sit
 from ..tasks.marking import Remarks
 from .founding import Subject
+from .held_out import left_out_warning, untrained_tasks
 
 
 def is_exam_due(run: Run, subject: Subject, step: int) -> bool:
@@ -17,14 +19,26 @@ def is_exam_due(run: Run, subject: Subject, step: int) -> bool:
 def examine(run: Run, subject: Subject, step: int, activity: Activity) -> dict[str, float]:
     """Model work, with the policy at version `step`. Returns the scores as a commit's figures."""
     course, policy, stop_ids = subject.course, subject.policy, run.manifest.model.stop_ids
-    progress = activity.doing(f"step {step}: evaluating on {len(course.source.held_out)} held-out tasks", "%")
+    tasks = untrained_tasks(run, subject, step)
+    if left_out := len(course.source.held_out) - len(tasks):
+        activity.warn(f"Evaluating step {step}: {left_out_warning(left_out)}")
+    if not tasks:
+        return {}
+    progress = activity.doing(f"step {step}: evaluating on {len(tasks)} held-out tasks", "%")
     with policy.timesheet.doing("evaluating"), subject.new_packer().engine() as engine:
-        marks = sit(course, subject.prompts, engine, stop_ids, step, progress)
+        marks = sit(course, subject.prompts, engine, stop_ids, step, progress, tasks=tasks)
+    earlier_floors = [score.floor for score in held_out_scores(run)]
+    floor = floor_of([*earlier_floors, *(marked.scores.rewards[0] for marked in marks)])
     for failure in Remarks.of(marks).failures:
-        activity.warn(f"Evaluating step {step}: {failure}. Those tasks are left out.")
-    Exams(run.path).save(step, exam := exam_of(marks))
-    scores = {"eval_reward": exam.reward}
+        activity.warn(f"Evaluating step {step}: {failure}. Those tasks count as {floor:g}.")
+    Exams(run.path).save(step, exam := exam_of(marks, floor))
+    scores = {
+        "eval_reward": exam.reward,
+        "eval_tasks": len(tasks),
+        "eval_scored": exam.scored,
+        EVAL_FLOOR: floor or None,
+    }
     for source in course.settings.tasks.mix:
-        own = [each for each in marks if each.replies.task.source == source.name]
-        scores[f"sources/{source.name}/eval_reward"] = exam_of(own).reward
+        own = [marked for marked in marks if marked.replies.task.source == source.name]
+        scores[f"sources/{source.name}/eval_reward"] = exam_of(own, floor).reward
     return {name: score for name, score in scores.items() if score is not None}

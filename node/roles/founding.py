@@ -1,5 +1,6 @@
 """Getting a model ready to be trained: its policy, its prompts, and what honest arithmetic does to it."""
 
+import datetime
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -40,6 +41,7 @@ class Subject:
     policy: Policy
     prompts: Prompts
     tokenizer: Any
+    date: datetime.date
 
     @classmethod
     def prepare(
@@ -53,28 +55,30 @@ class Subject:
         """The policy has no values yet. With a `conductor`, it is spread over that one's ranks."""
         tokenizer = load_tokenizer(shards.read(model.tokenizer), model.config)
         policy = build_policy(model, device) if conductor is None else SpreadPolicy(model, conductor)
-        return cls._checked(course, policy, tokenizer)
+        return cls._checked(course, policy, tokenizer, datetime.date.fromisoformat(model.date))
 
     @classmethod
-    def _checked(cls, course: Course, policy: Policy, tokenizer: object) -> Self:
+    def _checked(cls, course: Course, policy: Policy, tokenizer: object, date: datetime.date) -> Self:
         settings = course.settings
         limit = settings.sampling.max_tokens
-        prompts = Prompts(tokenizer, settings.tasks, policy.context, limit, course.director.tools)
+        prompts = Prompts(tokenizer, settings.tasks, policy.context, limit, date, course.director.tools)
         prompts.check(course.source.listed)
-        return cls(course, policy, prompts, tokenizer)
+        return cls(course, policy, prompts, tokenizer, date)
 
     def new_packer(self) -> Packer:
         return SpreadPacker(self.policy) if isinstance(self.policy, SpreadPolicy) else Packer(self.policy)
 
     def under(self, recipe: Recipe) -> Self:
         course = self.course.under(recipe)
-        return self if course is self.course else self._checked(course, self.policy, self.tokenizer)
+        return (
+            self if course is self.course else self._checked(course, self.policy, self.tokenizer, self.date)
+        )
 
     def differences_under(self, recipe: Recipe) -> str:
         """How our files would differ from the run's after an amendment. Raises as `under` would."""
         course = self.course.beside(recipe)
         try:
-            return self._checked(course, self.policy, self.tokenizer).course.differences(recipe)
+            return self._checked(course, self.policy, self.tokenizer, self.date).course.differences(recipe)
         finally:
             if course is not self.course:
                 course.close()

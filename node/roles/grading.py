@@ -24,7 +24,9 @@ from ..run.folder import Folder, Run
 from ..tasks.course import Course
 from ..tasks.evaluation import sit
 from ..tasks.marking import Marked, Remarks
+from ..tasks.task import Task
 from .founding import Subject, import_subject
+from .held_out import left_out_warning, untrained_tasks
 
 Choice = int | Literal["best"] | None
 
@@ -43,20 +45,27 @@ class Grading:
         self.activity.doing("reading the tasks and rewards")
         course = Course.load(config.settings, config.folder, config.given)
         with closing(course):
-            if (count := len(course.source.held_out)) < 2:
-                raise NodeError(f"{count} task(s) are held out, and a score takes 2 or more. See eval.tasks.")
+            _require_enough(course.source.held_out)
             if home is None:
                 exams, warnings = {0: self._of_the_base(course)}, []
             else:
                 with Folder(home).current_run() as run:
                     exams = dict(self._of_versions(course, run, resolve_step(run, step)))
                     warnings = _doubts(course, run, step)
-        failures = Remarks.of(each for marks in exams.values() for each in marks).failures
+        if left_out := len(course.source.held_out) - len(exams[0]):
+            warnings.append(left_out_warning(left_out))
+        every_mark = [marked for marks in exams.values() for marked in marks]
+        failures = Remarks.of(every_mark).failures
         rewards = {version: [each.scores.rewards for each in marks] for version, marks in exams.items()}
         if all(each is None for tasks in rewards.values() for task in tasks for each in task):
             raise NodeError(f"No sample could be scored: {(*failures, 'every reward returned None')[0]}.")
-        threshold = course.full_marks if self.threshold is None else self.threshold
-        return Comparison.of(rewards, threshold, [*warnings, *(f"{each}." for each in failures)])
+        if self.threshold is not None:
+            thresholds = [self.threshold] * len(exams[0])
+        elif full_marks := course.full_marks(every_mark):
+            thresholds = [full_marks[marked.replies.task.source] for marked in exams[0]]
+        else:
+            thresholds = None
+        return Comparison.of(rewards, thresholds, [*warnings, *(f"{each}." for each in failures)])
 
     def _check(self, home: Path | None, step: Choice) -> None:
         if not 1 <= self.samples <= MAX_GROUP_SIZE:
@@ -70,23 +79,36 @@ class Grading:
         with tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
             shards = ShardStore(Path(scratch))
             model, subject = import_subject(course, course.bench.folder, shards, self.device, self.activity)
-        return self._sit(subject, model.stop_ids, 0)
+        return self._sit(subject, course.source.held_out, model.stop_ids, 0)
 
     def _of_versions(self, course: Course, run: Run, step: int) -> Iterator[tuple[int, list[Marked]]]:
         try:
             subject = Subject.prepare(course, run.manifest.model, run.shards, self.device)
-            versions = Versions(subject.policy, run)
+            versions, tasks = Versions(subject.policy, run), untrained_tasks(run, subject, step)
+            _require_enough(tasks)
             for version in dict.fromkeys((step, 0)):
                 self.activity.doing(f"rebuilding step {version}")
                 versions.reach_checked(version)
-                yield version, self._sit(subject, run.manifest.model.stop_ids, version)
+                yield version, self._sit(subject, tasks, run.manifest.model.stop_ids, version)
         except MissingShard as error:
             raise NodeError(f"This node does not hold all of version {step} and the base: {error}.") from None
 
-    def _sit(self, subject: Subject, stop_ids: tuple[int, ...], version: int) -> list[Marked]:
+    def _sit(
+        self, subject: Subject, tasks: list[Task], stop_ids: tuple[int, ...], version: int
+    ) -> list[Marked]:
         progress = self.activity.doing(f"step {version}: sampling the held-out tasks", "%")
         engine = TransformersEngine(subject.policy)
-        return sit(subject.course, subject.prompts, engine, stop_ids, version, progress, self.samples)
+        return sit(
+            subject.course, subject.prompts, engine, stop_ids, version, progress, self.samples, tasks=tasks
+        )
+
+
+def _require_enough(tasks: list[Task]) -> None:
+    if len(tasks) < 2:
+        raise NodeError(
+            f"{len(tasks)} task(s) are held out and were never trained on, and a score takes 2 or more. "
+            "See eval.tasks."
+        )
 
 
 def _doubts(course: Course, run: Run, step: Choice) -> list[str]:

@@ -78,12 +78,21 @@ class Mirror:
         """Whether the prompt holds each of the task's messages in turn, and little else."""
         said = [task.prompt] if isinstance(task.prompt, str) else [each["content"] for each in task.prompt]
         room = MAX_FRAME + sum(map(len, [system or "", *said]))
-        text, cursor = _bare(self._spelling.reply(prompt)), 0
-        for message in map(_bare, said):
-            if (found := text.find(message, cursor)) < 0:
-                return False
-            cursor = found + len(message)
-        return len(text) <= room
+        if task.template_inputs:  # A template may spell a tool out at some length.
+            room += 2 * len(repr(task.template_inputs))
+        if len(text := _bare(self._spelling.reply(prompt))) > room:
+            return False
+        # A task that was rendered already has control tokens of its own.
+        return _holds(text, said) or _holds(_bare(self._spelling.text(prompt)), said)
+
+
+def _holds(text: str, messages: list[str]) -> bool:
+    cursor = 0
+    for message in map(_bare, messages):
+        if (found := text.find(message, cursor)) < 0:
+            return False
+        cursor = found + len(message)
+    return True
 
 
 def _bare(text: str) -> str:

@@ -100,7 +100,7 @@ class Picker:
         if share.accept == "verified":
             self._verify(offer, task, mirror)
         self._keep(gist)  # Only now, or a forged copy could shut the true one out.
-        rollouts = [each for reply in offer.replies if (each := self._retold(prompt, reply))]
+        rollouts = [each for reply in offer.replies if (each := self._retold(task, prompt, reply))]
         if len(rollouts) < 2:
             raise _Refused(Refusal.FLAT)
         rollouts, surprises = self._read(rollouts)
@@ -142,10 +142,10 @@ class Picker:
             if (why := mirror.objection(offer, task, system, recipe)) is not None:
                 raise _Refused(why)
 
-    def _retold(self, prompt: bytes, reply: Reply) -> Rollout | None:
+    def _retold(self, task: Task, prompt: bytes, reply: Reply) -> Rollout | None:
         """In our own tokens, as far as our own limit."""
         limit, stop_ids = self._run.state.recipe.sampling.max_tokens, self._run.manifest.model.stop_ids
-        ids = self._subject.prompts.encode_reply(reply.text, stop_ids if reply.stopped else ())[:limit]
+        ids = self._subject.prompts.encode_reply(task, reply.text, stop_ids if reply.stopped else ())[:limit]
         if not ids or max(ids) >= self._subject.policy.vocabulary:
             return None
         segments = Segment(tokens=prompt), Segment(tokens=pack_ids(ids), behaviour_logprobs=b"")

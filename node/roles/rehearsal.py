@@ -22,6 +22,7 @@ from ..report.trial import Trial, TriedCompletion, TriedGroup
 from ..rollouts.checking import observe
 from ..rollouts.plan import job_for
 from ..run.config import RunConfig
+from ..run.exams import floor_of, mean_reward
 from ..run.manifest import ModelFacts
 from ..run.needs import LIBRARIES, Needs
 from ..run.settings import Settings
@@ -45,8 +46,9 @@ def rehearse(config: RunConfig, count: int, device: torch.device, activity: Acti
     activity.doing("trying the loss")
     problems = [f"{failure}." for failure in Remarks.of(marks).failures] + _try_loss(subject, groups)
     rollouts, needs = [each.kept for group in groups for each in group.rollouts], Needs.of(model)
-    rewards = [each.reward for each in rollouts if each.reward is not None]
-    if not rewards and not problems:
+    rewards = [each.reward for each in rollouts]
+    reward = mean_reward(rewards, floor_of(rewards))
+    if reward is None and not problems:
         problems.append("No completion got a score: every reward function returned None.")
     flat = sum(group.is_flat for group in groups) / count
     truncated = sum(not each.stopped for each in rollouts) / len(rollouts)
@@ -57,7 +59,7 @@ def rehearse(config: RunConfig, count: int, device: torch.device, activity: Acti
         tasks=course.source.size,
         held_out=len(course.source.held_out),
         groups=[_shown(subject, each) for each in marks],
-        reward=sum(rewards) / len(rewards) if rewards else None,
+        reward=reward,
         flat_share=flat,
         truncated_share=truncated,
         episodes=episodes,
@@ -65,8 +67,9 @@ def rehearse(config: RunConfig, count: int, device: torch.device, activity: Acti
         worker_memory_most=needs.memory + LIBRARIES,
         worker_disk=needs.disk,
         disclosure=_disclosure(course),
-        warnings=_advice(course, flat if rewards else 0, 0 if episodes else truncated)
-        + _advice_on(episodes, course),
+        warnings=_advice(course, 0 if reward is None else flat, 0 if episodes else truncated)
+        + _advice_on(episodes, course)
+        + _unused_template_kwargs(subject),
         problems=problems,
     )
 
@@ -169,6 +172,15 @@ def _advice(course: Course, flat: float, truncated: float) -> list[str]:
             "No task is held out, so the run will have no score and no best version. See eval.tasks."
         )
     return advice
+
+
+def _unused_template_kwargs(subject: Subject) -> list[str]:
+    template = str(subject.tokenizer.chat_template)
+    parts = subject.course.settings.tasks.parts.values()
+    names = {name for part in parts for name in part.chat_template_kwargs if name not in template}
+    return [
+        f'The chat template has no use for "{name}", of tasks.chat_template_kwargs.' for name in sorted(names)
+    ]
 
 
 def _advice_on(episodes: dict[str, float], course: Course) -> list[str]:

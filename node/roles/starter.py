@@ -40,16 +40,17 @@ _REWARDS = '''\
 """A reward gets lists, with an item for each completion, and returns a list of scores.
 
 Every column of the tasks arrives under its own name; here that is `answer`. None skips a completion.
+`completions` has each reply whole, and `final_answers` what follows any reasoning: None if that never ends.
 """
 
 import re
 
 
-def correct(completions, completion_stopped, answer, **kwargs):
+def correct(final_answers, completion_stopped, answer, **kwargs):
     """1 if the model finished, and its last number is the answer."""
     scores = []
-    for text, stopped, expected in zip(completions, completion_stopped, answer, strict=True):
-        numbers = re.findall(r"-?\\d+(?:\\.\\d+)?", text)
+    for text, stopped, expected in zip(final_answers, completion_stopped, answer, strict=True):
+        numbers = re.findall(r"-?\\d+(?:\\.\\d+)?", text or "")
         scores.append(float(stopped and bool(numbers) and float(numbers[-1]) == float(expected)))
     return scores
 '''

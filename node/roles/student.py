@@ -17,6 +17,7 @@ from ..policy.engine import TransformersEngine
 from ..policy.packing import Packer
 from ..policy.versions import Versions
 from ..records import (
+    IDENTITY_BYTES,
     Answer,
     Batch,
     Commit,
@@ -154,6 +155,8 @@ class Student:
             **self._held_out(step),
             **self._subject.policy.timesheet.hand_in(),
         }
+        source = self._subject.course.source
+        identities = (source.at(group.slot.task).identity.to_bytes(IDENTITY_BYTES) for group in placed)
         commit = state.propose(
             CommitKind.TRAIN,
             step=step,
@@ -162,6 +165,7 @@ class Student:
             patch=draft.patch,
             batch=draft.batch,
             source=source_state_after(state, own.groups),
+            task_identities=own.remarks.task_identities + b"".join(identities),
             contributions=self._tally.settle(batch.groups),
             metrics=stamped(measure(own.groups, **figures)),
         )

@@ -13,6 +13,7 @@ from ...swarm.wire import derive
 from ..recipe import LONE, Curriculum, Recipe, SourceTerms
 from ..records import Aim, Group, Mean, SourceState, Strand
 from ..run.chain import RunState
+from ..run.exams import floor_of, mean_reward
 
 MEMORY = 32
 """In groups: how far back a source's running means reach."""
@@ -117,8 +118,9 @@ def _climb(
         return strand.aims[-1].top, Mean()
     top, at_top = terms.top(strand.aims[-1].top, curriculum), strand.at_top
     for group in groups:
-        if group.slot.difficulty == top and (rewards := _rewards(group)):
-            at_top = at_top.after(fmean(rewards))
+        rewards = [rollout.reward for rollout in group.rollouts]
+        if group.slot.difficulty == top and (mean := mean_reward(rewards, floor_of(rewards))) is not None:
+            at_top = at_top.after(mean)
     if at_top.count < curriculum.patience:
         return top, at_top
     move = (at_top.value >= curriculum.raise_at) - (at_top.value <= curriculum.lower_at)

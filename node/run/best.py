@@ -1,14 +1,20 @@
 """Which version is meant, and which is the best. Scores are compared only if they came from one exam."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
 
+from ...swarm.errors import BadMessage
 from ..errors import NodeError
 from ..recipe import Recipe
-from ..records import Order
+from ..records import Commit, Order
 from .chain import ROLLED_BACK_TO
+from .exams import Exams, floor_of, mean_reward
 from .folder import Run
+
+EVAL_FLOOR = "eval_floor"
+"""The figure that says what an unscored sample counted as, where that is below 0."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,8 @@ class Score:
     reward: float
     exam: int
     """Counts the amendments before it that changed what a held-out score means."""
+    floor: float
+    unscored: int
 
 
 def held_out_scores(run: Run) -> list[Score]:
@@ -29,8 +37,22 @@ def held_out_scores(run: Run) -> list[Score]:
             terms = _exam_terms(recipe)
         if "eval_reward" in commit.metrics:
             exam, scored_under = exam + (terms != scored_under), terms
-            scores.append(Score(commit.step, commit.metrics["eval_reward"], exam))
+            scores.append(_score_of(run, commit, exam))
     return scores
+
+
+def _score_of(run: Run, commit: Commit, exam: int) -> Score:
+    step, metrics = commit.step, commit.metrics
+    if "eval_scored" in metrics:
+        unscored = int(metrics.get("eval_tasks", 0) - metrics["eval_scored"])
+        return Score(step, metrics["eval_reward"], exam, metrics.get(EVAL_FLOOR, 0.0), unscored)
+    # Version 0.1 left unscored samples out of the mean. Where this node has the samples, they count again.
+    with suppress(OSError, BadMessage):
+        if (saved := Exams(run.path).load(step)).reward == metrics["eval_reward"]:
+            rewards = [sample.reward for sample in saved.samples]
+            floor = floor_of(rewards)
+            return Score(step, mean_reward(rewards, floor) or 0.0, exam, floor, rewards.count(None))
+    return Score(step, metrics["eval_reward"], exam, 0.0, 0)
 
 
 def best_step(run: Run, until: int) -> int | None:

@@ -1,5 +1,6 @@
 """What each examined version said to the held-out tasks. It stays in the folder of the trainer that asked."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -15,15 +16,36 @@ class Sample(Message):
     reward: float | None
 
 
+def floor_of(rewards: Iterable[float | None]) -> float:
+    """Choose what a sample without a score counts as: 0, or the lowest reward seen if that is less."""
+    return min([0.0, *(reward for reward in rewards if reward is not None)])
+
+
+def mean_reward(rewards: Sequence[float | None], floor: float) -> float | None:
+    """Average over every sample, so that a failure cannot raise the mean. None if none was scored."""
+    if all(reward is None for reward in rewards):
+        return None
+    return fmean(floor if reward is None else reward for reward in rewards)
+
+
 class Exam(Document):
     KIND: ClassVar[str] = "exam"
 
     samples: tuple[Sample, ...]
+    floor: float | None = None
+    """What a sample without a score counts as. None in an exam that left such samples out."""
+
+    @property
+    def scored(self) -> int:
+        return sum(sample.reward is not None for sample in self.samples)
 
     @property
     def reward(self) -> float | None:
-        valid = [sample.reward for sample in self.samples if sample.reward is not None]
-        return fmean(valid) if valid else None
+        """The mean, as the commit of its step has it."""
+        rewards = [sample.reward for sample in self.samples]
+        if self.floor is None:
+            rewards = [reward for reward in rewards if reward is not None]
+        return mean_reward(rewards, self.floor or 0.0)
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,10 @@ class Formula:
             return None
         return "".join(map(str.__add__, self._texts, [*texts, ""]))
 
+    def cells(self, row: dict[str, Any]) -> list[str]:
+        """The row's values that go into it, as text."""
+        return [_as_text(look_up(row, name)) for name in self.names]
+
 
 @lru_cache(maxsize=1024)
 def _spelling(keys: tuple[Any, ...], name: str) -> Any:

@@ -1,5 +1,6 @@
 """A run file's tasks and rewards, loaded and checked against each other."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -13,12 +14,17 @@ from ..records import Rollout
 from ..run.code import Code, Workbench
 from ..run.settings import ONE_TURN, LossSettings, Settings
 from .episodes.director import Director
-from .marking import Marked, cut_at_stop
+from .marking import Marked
 from .mix import Mix
 from .prompts import Prompts
-from .scorer import Replies, Scorer, Stage
+from .rewards.messages import FinalAnswer
+from .scorer import ENVIRONMENT, Replies, Scorer, Stage
 from .sources import open_source
-from .task import Chat, Task
+from .task import Task
+
+_PASS_OR_FAIL = {
+    f"builtin:{name}" for name in ("number", "exact", "regex", "json_schema", "math", "unit_tests", "gym")
+}
 
 
 @dataclass(frozen=True)
@@ -58,14 +64,26 @@ class Course:
         self.scorer.close()
         self.director.close()
 
-    @property
-    def full_marks(self) -> float:
-        """If each function gives 1, and an environment 1 in all. Of a mix, the lowest source's."""
-        return min(
-            sum(max(each.weight, 0.0) for each in self.settings.rewards if each.scores(name))
-            + (name in self.director.environments)
-            for name in self.source.parts
-        )
+    def full_marks(self, marks: Sequence[Marked]) -> dict[str, float] | None:
+        """Work out each source's highest reward. None unless all that adds to it runs from 0 to 1.
+
+        Most built-ins are known to. Of anything else, the scores in `marks` must show it.
+        """
+        seen = defaultdict[str, set[float]](set)
+        for marked in marks:
+            for label, scores in marked.scores.parts.items():
+                seen[label].update(score for score in scores if score is not None)
+        rewards, highest = dict(zip(self.scorer.labels, self.settings.rewards, strict=True)), {}
+        for source in {marked.replies.task.source for marked in marks}:
+            weights = {label: reward.weight for label, reward in rewards.items() if reward.scores(source)}
+            if source in self.director.environments:
+                weights[ENVIRONMENT] = 1.0
+            for label, weight in weights.items():
+                is_known = label in rewards and rewards[label].use in _PASS_OR_FAIL
+                if weight and not is_known and not _runs_from_0_to_1(seen[label], weight, len(weights)):
+                    return None
+            highest[source] = sum(max(weight, 0.0) for weight in weights.values())
+        return highest if all(highest.values()) else None
 
     def recipe(self, verification: Verification) -> Recipe:
         settings, function, parts = self.settings, self.loss_function, self.settings.tasks.parts.values()
@@ -146,14 +164,30 @@ class Course:
     def _read(
         self, task: Task, rollouts: Sequence[Rollout], prompts: Prompts
     ) -> tuple[tuple[Rollout, ...], Replies]:
-        dialogues: list[Chat] = [list(each.episode.dialogue) for each in rollouts if each.episode]
-        if dialogues:  # Each turn was cut as it was played.
-            texts = [each[-1]["content"] for each in dialogues]
+        if episodes := [rollout.episode for rollout in rollouts if rollout.episode]:
+            # Each turn was read and cut as it was played.
+            texts = [episode.dialogue[-1]["content"] for episode in episodes]
+            answers = [FinalAnswer(episode.answers[-1], episode.answer_tokens) for episode in episodes]
         else:
-            pairs = [cut_at_stop(each, prompts.decode, self.settings.sampling.stop) for each in rollouts]
-            rollouts, texts = [rollout for rollout, _ in pairs], [text for _, text in pairs]
-        ids, stopped = (
-            [list(each.kept.sampled_ids) for each in rollouts],
-            [each.kept.stopped for each in rollouts],
+            read = prompts.read_replies(task, rollouts, self.settings.sampling.stop)
+            rollouts = [rollout for rollout, _ in read]
+            texts = [reply.text for _, reply in read]
+            answers = [FinalAnswer(reply.answer, reply.answer_tokens) for _, reply in read]
+        return tuple(rollouts), Replies(
+            task,
+            texts,
+            ids=[list(rollout.kept.sampled_ids) for rollout in rollouts],
+            stopped=[rollout.kept.stopped for rollout in rollouts],
+            dialogues=[list(episode.dialogue) for episode in episodes] or None,
+            messages=[list(episode.messages) for episode in episodes if episode.messages] or None,
+            answers=answers,
         )
-        return tuple(rollouts), Replies(task, texts, ids, stopped, dialogues or None)
+
+
+def _runs_from_0_to_1(scores: set[float], weight: float, functions: int) -> bool:
+    """Judge a function's range by its scores. All 1s could be from 1 to 10, and all 0s from a penalty."""
+    if not all(0 <= score <= 1 for score in scores):
+        return False
+    if weight < 0 or (functions == 1 and scores == {0}):
+        return True
+    return 1 in scores and len(scores) > 1

@@ -11,11 +11,14 @@ import numpy as np
 from ...swarm.wire import derive
 from ..errors import NodeError
 from .columns import BadRow
+from .repeats import Hashes, HashTable
 from .reserve import Listing, Quota, Reserve
-from .task import Source, Task, rank
-from .wording import Wording
+from .task import SYSTEM_ROLES, Source, Task
+from .wording import Reading, Wording
 
 _SAMPLE = 16
+_SYSTEM_SAMPLE = 64
+"""Tasks that show whether a maker varies its questions or its system messages."""
 _ATTEMPTS = 256
 _SHARE = 4
 """Of a maker that has few problems, one in this many is held out."""
@@ -39,9 +42,9 @@ class Maker(Protocol):
         """Raises NodeError if it has no such level."""
         ...
 
-    def identity(self, task: Task) -> int:
+    def hashes(self, reading: Reading) -> Hashes:
         """What keeps a held-out task out of training."""
-        return rank(task.prompt)
+        return reading.hashes
 
 
 class Endless(Source):
@@ -49,8 +52,9 @@ class Endless(Source):
         self, maker: Maker, wording: Wording, reserve: Reserve, seed: int, levels: Levels = None
     ) -> None:
         self._maker, self._wording, self._seed = maker, wording, seed
-        self._lowest, self._barred = levels and levels[0], reserve.ranks
+        self._lowest, self._barred = levels and levels[0], reserve.hashes
         self._at_level = lru_cache(maxsize=64)(maker.at_level)
+        self._sampled = _sample_hashes(maker if levels is None else self._at_level(levels[0]), wording, seed)
         # A slot's task is asked for more than once, and some gyms take a second to make one.
         self._make = lru_cache(maxsize=1024)(self._first_allowed)
         rungs = itertools.cycle(_spread(levels, _SAMPLE))
@@ -66,9 +70,9 @@ class Endless(Source):
     def _first_allowed(self, place: int, level: int | None) -> Task:
         maker = self._maker if level is None else self._at_level(level)
         for row in itertools.islice(maker.for_training(self._seed, place), _ATTEMPTS):
-            task = _task(f"{_title(maker, level)}, task {place + 1}", row, self._wording)
-            if np.uint64(maker.identity(task)) not in self._barred:
-                return task
+            task, hashes = _task(f"{_title(maker, level)}, task {place + 1}", row, maker, self._wording)
+            if not self._sampled.are_among(np.array([hashes], np.uint64), self._barred)[0]:
+                return replace(task, identity=self._sampled.identity(hashes))
         raise NodeError(
             f"{_title(maker, level)} makes hardly any task that is not held out. "
             "Lower eval.tasks, or widen tasks.options."
@@ -77,19 +81,20 @@ class Endless(Source):
 
 def reserve_from(maker: Maker, wording: Wording, quota: Quota, levels: Levels, *, is_apart: bool) -> Reserve:
     """Its first different tasks, evenly over its levels. `is_apart`: the training tasks are another's."""
-    rungs, tasks = _spread(levels, min(quota.count, _SAMPLE)), dict[int, Task]()
+    rungs, tasks = _spread(levels, min(quota.count, _SAMPLE)), dict[Hashes, Task]()
     is_sparing = not is_apart and (levels is not None or not quota.is_exact)
     for level, share in zip(rungs, quota.split(len(rungs)), strict=True):
         tasks |= _first_of(maker, level, wording, share.count, is_sparing)
-    chosen = list(tasks.values())
-    reserve = Reserve(chosen, np.array(list(tasks), np.uint64), listed=chosen)
+    table = HashTable(list(tasks))
+    chosen = [replace(task, identity=table.identity(hashes)) for hashes, task in tasks.items()]
+    reserve = Reserve(chosen, table.rows, listed=chosen)
     return replace(reserve, digest=maker.digest) if is_apart else reserve
 
 
 def _first_of(
     maker: Maker, level: int | None, wording: Wording, wanted: int, is_sparing: bool
-) -> dict[int, Task]:
-    maker, tasks = maker if level is None else maker.at_level(level), dict[int, Task]()
+) -> dict[Hashes, Task]:
+    maker, tasks = maker if level is None else maker.at_level(level), dict[Hashes, Task]()
     rows, drawn, enough = (
         maker.for_evaluation(),
         0,
@@ -97,8 +102,8 @@ def _first_of(
     )
     while len(tasks) < enough and drawn < _SHARE * _SHARE * wanted:
         drawn += 1
-        task = _task(f"{_title(maker, level)}, held-out task {drawn}", next(rows), wording)
-        tasks.setdefault(maker.identity(task), task)
+        task, hashes = _task(f"{_title(maker, level)}, held-out task {drawn}", next(rows), maker, wording)
+        tasks.setdefault(hashes, task)
         if len(tasks) < drawn and is_sparing:  # It repeats itself, so it may have few.
             enough = _SHARE * wanted
     return dict(itertools.islice(tasks.items(), len(tasks) // _SHARE if enough > wanted else wanted))
@@ -116,8 +121,23 @@ def _title(maker: Maker, level: int | None) -> str:
     return maker.name if level is None else f"{maker.name}, level {level}"
 
 
-def _task(origin: str, row: dict[str, Any], wording: Wording) -> Task:
+def _sample_hashes(maker: Maker, wording: Wording, seed: int) -> HashTable:
+    """Hash the first training tasks, unless they have no system message of their own."""
+    sample = []
+    for place in range(_SYSTEM_SAMPLE):
+        row = next(maker.for_training(seed, place))
+        task, hashes = _task(f"{maker.name}, task {place + 1}", row, maker, wording)
+        has_system = isinstance(task.prompt, list) and task.prompt[0]["role"] in SYSTEM_ROLES
+        if not (has_system or task.template_inputs):
+            break
+        sample.append(hashes)
+    return HashTable(sample)
+
+
+def _task(origin: str, row: dict[str, Any], maker: Maker, wording: Wording) -> tuple[Task, Hashes]:
     try:
-        return Task(origin, *wording.read(row))
+        reading = wording.read(row)
     except BadRow as error:
         raise NodeError(f"{origin}: {error}") from None
+    task = Task(origin, reading.prompt, reading.columns, template_inputs=reading.template_inputs)
+    return task, maker.hashes(reading)

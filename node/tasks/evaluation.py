@@ -12,13 +12,13 @@ from .prompts import Prompts
 from .task import Task
 
 
-def exam_of(marks: Sequence[Marked]) -> Exam:
+def exam_of(marks: Sequence[Marked], floor: float) -> Exam:
     samples = []
     for each in marks:
         prompt = each.replies.task.prompt
         asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
         samples.append(Sample(prompt=asked, completion=each.replies.whole(0), reward=each.scores.rewards[0]))
-    return Exam(samples=tuple(samples))
+    return Exam(samples=tuple(samples), floor=floor)
 
 
 def sit(
@@ -29,9 +29,15 @@ def sit(
     step: int,
     progress: Progress,
     samples: int = 1,
+    *,
+    tasks: Sequence[Task] | None = None,
 ) -> list[Marked]:
-    """What the engine's policy, version `step`, says to each held-out task. More samples add to the first."""
-    sampling, tasks = course.settings.sampling, course.source.held_out
+    """What the engine's policy, version `step`, says to `tasks`, or else to each held-out task.
+
+    More samples add to the first.
+    """
+    sampling = course.settings.sampling
+    tasks = course.source.held_out if tasks is None else tasks
     jobs = [
         Job(
             nonce=derive("exam", course.settings.training.seed, index),

@@ -1,33 +1,16 @@
-"""Between rollouts and their scores: stop strings on the way in, figures and failures on the way out."""
+"""What scoring gave: each group's rewards, and the figures and failures of a batch."""
 
-import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from ...swarm.wire import Message
-from ..records import Group, Rollout
+from ..records import IDENTITY_BYTES, Group, Rollout
 from .scorer import Replies, Scores
 
 MAX_FIGURES, _MAX_NAME = 192, 64
 """What a commit has room for."""
 _MAX_FAILURES = 3
-
-
-def cut_at_stop(
-    rollout: Rollout, decode: Callable[[Sequence[int]], str], stops: Sequence[str]
-) -> tuple[Rollout, str]:
-    """The rollout and its text. The tokens keep the stop string, so that it is learned; the text doesn't."""
-    ids = rollout.sampled_ids
-    text = decode(ids)
-    if not any(stop in text for stop in stops):
-        return rollout, text
-    count = bisect.bisect_left(
-        range(len(ids)), True, key=lambda count: any(stop in decode(ids[:count]) for stop in stops)
-    )
-    text = decode(ids[:count])
-    end = min(text.index(stop) for stop in stops if stop in text)
-    return rollout.model_copy(update={"cut": count}), text[:end]
 
 
 @dataclass(frozen=True)
@@ -53,11 +36,14 @@ class Remarks(Message):
     failure_count: int = 0
     sums: dict[str, tuple[float, int]] = {}
     """Each figure's total, and how many values went into it."""
+    task_identities: bytes = b""
+    """Of the tasks that were scored, as `Commit.task_identities` holds them."""
 
     @classmethod
     def of(cls, marks: Iterable[Marked]) -> Self:
         total = cls()
-        for scores in (each.scores for each in marks):
+        for marked in marks:
+            scores = marked.scores
             named = {f"rewards/{name}": each for name, each in scores.parts.items()}
             named |= {f"logged/{name}": each for name, each in scores.metrics.items()}
             valid = {
@@ -65,7 +51,12 @@ class Remarks(Message):
                 for name, values in named.items()
             }
             sums = {name: (sum(values), len(values)) for name, values in valid.items() if values}
-            total += cls(failures=tuple(scores.failures), failure_count=len(scores.failures), sums=sums)
+            total += cls(
+                failures=tuple(scores.failures),
+                failure_count=len(scores.failures),
+                sums=sums,
+                task_identities=marked.replies.task.identity.to_bytes(IDENTITY_BYTES),
+            )
         return total
 
     def __add__(self, other: Self) -> Self:
@@ -77,6 +68,7 @@ class Remarks(Message):
             failures=tuple(dict.fromkeys([*self.failures, *other.failures]))[:_MAX_FAILURES],
             failure_count=self.failure_count + other.failure_count,
             sums=dict(list(sums.items())[:MAX_FIGURES]),
+            task_identities=self.task_identities + other.task_identities,
         )
 
     @property

@@ -31,8 +31,8 @@ class Quota:
 @dataclass(frozen=True)
 class Reserve:
     tasks: list[Task]
-    ranks: np.ndarray
-    """Of the prompts never to train on: those of `tasks`, or of the whole file that they come from."""
+    hashes: np.ndarray
+    """Of the rows never to train on: those of `tasks`, or of the whole file that they come from."""
     digest: bytes = b""
     """Empty if the tasks come out of the training source."""
     listed: Iterable[Task] = ()
@@ -48,12 +48,12 @@ class Reserve:
                 f"eval.tasks holds out {count} tasks, and {spool.name} has only {len(distinct)} different "
                 "prompts, which leaves none to train on. Lower eval.tasks."
             )
-        return cls([spool[index] for index in distinct[:count]], spool.ranks[distinct[:count]])
+        return cls([spool[index] for index in distinct[:count]], spool.hashes.rows[distinct[:count]])
 
     @classmethod
     def whole(cls, spool: Spool, quota: Quota) -> Self:
         chosen = spool.distinct()[: quota.count]
-        return cls([spool[index] for index in chosen], spool.ranks, spool.digest, spool)
+        return cls([spool[index] for index in chosen], spool.hashes.rows, spool.digest, spool)
 
 
 class Listing:

@@ -13,7 +13,7 @@ from ..records import Episode
 from ..run.code import Workbench
 from ..run.settings import RewardSettings
 from .rewards.catalog import find_reward, lacks_ground_truth
-from .rewards.messages import GIVEN, Call, Outcome
+from .rewards.messages import GIVEN, Call, FinalAnswer, Outcome, with_final_answer
 from .rewards.trials import Trials
 from .task import Chat, Task
 
@@ -33,6 +33,10 @@ class Replies:
     stopped: list[bool]
     dialogues: list[Chat] | None = None
     """Of episodes. The text is then the last reply, and the ids those of all replies."""
+    messages: list[Chat] | None = None
+    """Of episodes with tools, as TRL gives them to rewards."""
+    answers: list[FinalAnswer] | None = None
+    """Unset: each text is all answer."""
 
     def whole(self, place: int) -> str:
         """For people: a completion, or an episode with each observation on a line of its own."""
@@ -101,7 +105,7 @@ class Scorer:
         for task in tasks if checks or missing else ():
             columns = task.columns
             for use, check_row in checks:
-                if problem := check_row(columns):
+                if problem := check_row(with_final_answer(columns)):
                     raise NodeError(f"{task.origin}: {use} {problem} (its columns: {_listed(columns)}).")
             if missing:
                 missing = {name: use for name, use in missing.items() if name not in columns}
@@ -128,9 +132,11 @@ class Scorer:
                 each.texts,
                 each.ids,
                 each.stopped,
+                each.answers or [FinalAnswer(text) for text in each.texts],
                 stage.step,
                 stage.steps,
                 each.dialogues,
+                each.messages,
             )
             for each in groups
         ]

@@ -13,8 +13,9 @@ from ..run.code import Code
 from .endless import Maker
 from .episodes.environment import is_environment
 from .foundry import Botched, Foundry
-from .task import Task
+from .repeats import Hashes
 from .wanted import Wanted
+from .wording import Reading
 
 HELD_OUT_SEEDS = 1 << 20
 """Held-out tasks have the seeds below this, and training tasks those from here to 2³¹."""
@@ -74,11 +75,12 @@ class Seeded(Maker):
             raise NodeError(f'{taker} takes no "difficulty". Add that argument, or remove the setting.')
         return replace(self, level=level)
 
-    def identity(self, task: Task) -> int:
+    def hashes(self, reading: Reading) -> Hashes:
         """All of a game's episodes may open with the same words."""
         if not self._is_environment:
-            return super().identity(task)
-        return int.from_bytes(derive(self.name, task.columns["seed"], self.level or 0)[:8])
+            return reading.hashes
+        game = int.from_bytes(derive(self.name, reading.columns["seed"], self.level or 0)[:8])
+        return Hashes(game, game, game)
 
     def _row(self, seed: int) -> dict[str, Any]:
         given = {"seed": seed} | ({} if self.level is None else {"difficulty": self.level})

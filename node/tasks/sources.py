@@ -44,12 +44,12 @@ def _sources(settings: Settings, bench: Workbench, foundry: Foundry) -> dict[str
         name: _read(part, quota, bench, foundry)
         for (name, part), quota in zip(parts.items(), quotas, strict=True)
     }
-    barred = np.concatenate([reserve.ranks for _, reserve in opened.values()])
+    barred = np.unique(np.concatenate([reserve.hashes for _, reserve in opened.values()]))
 
     def source(part: SourceSettings, training: Spool | Maker, reserve: Reserve) -> Source:
         if isinstance(training, Spool):
-            return Table(training, replace(reserve, ranks=barred), seed)
-        return Endless(training, Wording(part), replace(reserve, ranks=barred), seed, part.difficulty)
+            return Table(training, replace(reserve, hashes=barred), seed)
+        return Endless(training, Wording(part), replace(reserve, hashes=barred), seed, part.difficulty)
 
     return {name: source(parts[name], *each) for name, each in opened.items()}
 

@@ -1,4 +1,4 @@
-"""Rows, checked once and kept on disk, so that memory holds only 16 bytes for each."""
+"""Rows, checked once and kept on disk, so that memory holds only 32 bytes for each."""
 
 import hashlib
 import json
@@ -14,7 +14,8 @@ import numpy as np
 
 from ..errors import NodeError, Transient
 from .columns import BadRow
-from .task import MAX_DEPTH, MAX_ROW, Rows, Task, rank
+from .repeats import Hashes, HashTable
+from .task import MAX_DEPTH, MAX_ROW, Rows, Task
 from .wording import Wording
 
 _TOO_DEEP = f"nested too deeply. A row may nest {MAX_DEPTH} levels."
@@ -27,16 +28,16 @@ class Spool:
         self.name = name
         self.columns: dict[str, None] = {}
         self._ends = array("Q", [0])
-        ranks, digest, end = array("Q"), hashlib.sha256(), 0
+        hashes, digest, end = array("Q"), hashlib.sha256(), 0
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.raw.close)  # Not the buffer: its flush may fail again.
             for number, row in rows:
                 try:
-                    prompt, columns = wording.read(row)
+                    prompt, columns, inputs, row_hashes = wording.read(row)
                     digest.update(_content(columns))
-                    ranks.append(rank(prompt))
-                    record = pickle.dumps((number, prompt, columns), pickle.HIGHEST_PROTOCOL)
+                    hashes.extend(row_hashes)
+                    record = pickle.dumps((number, prompt, columns, inputs), pickle.HIGHEST_PROTOCOL)
                 except (
                     BadRow,
                     ValueError,
@@ -55,22 +56,23 @@ class Spool:
                 f"The tasks of {name} cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
                 "Make room there, or name another folder in TMPDIR."
             ) from None
-        if not ranks:
+        if not hashes:
             raise NodeError(f"{name} holds no tasks.")
-        self.ranks = np.frombuffer(ranks, np.uint64)
+        self.hashes = HashTable(hashes)
         self.digest = digest.digest()
 
     def __getitem__(self, index: int) -> Task:
         start, end = self._ends[index], self._ends[index + 1]
-        number, prompt, columns = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        return Task(f"{self.name}, row {number}", prompt, columns)
+        number, prompt, columns, inputs = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        identity = self.hashes.identity(Hashes(*self.hashes.rows[index].tolist()))
+        return Task(f"{self.name}, row {number}", prompt, columns, template_inputs=inputs, identity=identity)
 
     def __iter__(self) -> Iterator[Task]:
-        return map(self.__getitem__, range(len(self.ranks)))
+        return map(self.__getitem__, range(len(self.hashes.rows)))
 
     def distinct(self) -> np.ndarray:
         """Where each prompt first stands, by rank: adding rows hardly changes which come first."""
-        return np.unique(self.ranks, return_index=True)[1]
+        return np.unique(self.hashes.order, return_index=True)[1]
 
 
 def _content(columns: dict[str, Any]) -> bytes:

@@ -14,11 +14,14 @@ from .task import Source, Task
 
 class Table(Source):
     def __init__(self, spool: Spool, reserve: Reserve, seed: int) -> None:
-        self._training = np.flatnonzero(~np.isin(spool.ranks, reserve.ranks))
+        self._training = np.flatnonzero(~spool.hashes.are_among(spool.hashes.rows, reserve.hashes))
         if not len(self._training):
             raise NodeError(
                 f"Every prompt of {spool.name} is also in tasks.held_out, which leaves none to train on. "
                 "Name other tasks there, or remove it."
+                if reserve.digest
+                else f"Every question of {spool.name} is held out, under one system message or another, "
+                "which leaves none to train on. Lower eval.tasks."
             )
         self._spool, self._seed = spool, seed
         self._listing = Listing(spool, spool.columns, reserve)

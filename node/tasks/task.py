@@ -4,11 +4,14 @@ import hashlib
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..recipe import LONE
 
 Chat = list[dict[str, Any]]
+
+Schema = dict[str, Any]
+"""A tool, as chat templates take it."""
 
 Rows = Iterable[tuple[int, Any]]
 """What a reader yields: the number by which its owner would look a row up, and the row, unchecked."""
@@ -20,6 +23,16 @@ MAX_ROW = 16_000_000
 """In characters."""
 MAX_DEPTH = 100
 
+SYSTEM_ROLES = ("system", "developer")
+
+
+class TemplateInputs(NamedTuple):
+    """What a row gives the chat template besides its prompt."""
+
+    system: str | None
+    tools: list[Schema]
+    kwargs: dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Task:
@@ -29,6 +42,9 @@ class Task:
     columns: Mapping[str, Any]
     """Its row, for the rewards, with `answer` where one was found. All of a source's have the same keys."""
     source: str = LONE
+    template_inputs: TemplateInputs | None = None
+    identity: int = 0
+    """A 64-bit hash that repeats of the task share. The ledger records it when the task is trained on."""
 
 
 class Source(Protocol):

@@ -1,29 +1,42 @@
-"""Finding the prompt and the answer in a row."""
+"""Finding the prompt, the answer and the chat template's inputs in a row."""
 
-import ast
-import json
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple
 
-from ..run.settings import Handling
+from ..run.settings import Handling, check_template_kwargs
+from .chats import CHAT_AS_TEXT, is_chat, parse_cell, read_chat, read_tools, without_nulls
 from .columns import MISSING, BadRow, Formula, fold, found_in, is_among, look_up
-from .task import Chat
+from .repeats import Hashes
+from .task import SYSTEM_ROLES, Chat, TemplateInputs
 
-PROMPTS = ("prompt", "question", "problem", "messages", "instruction", "query", "input")
+PROMPTS = (
+    *("prompt", "question", "problem", "messages", "instruction", "query", "input"),
+    *("conversations", "conversation"),
+)
 ANSWERS = (
     *("answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer"),
     *("solution", "target", "output", "completion", "response"),
 )
 """In order of preference."""
 
-_WHOLE = ("prompt", "messages")
+_FINISHED_CHATS = ("messages", "conversations", "conversation")
+"""By convention these end with the right reply, so to continue one would give the answer away."""
+_WHOLE = ("prompt", *_FINISHED_CHATS)
+_TEMPLATE_INPUTS = ("system", "tools", "chat_template_kwargs")
 _BEFORE, _AFTER = ("body", "context", "passage"), ("input", "choices", "options")
 """Columns that a question may make no sense without."""
 
-_CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+class Reading(NamedTuple):
+    """What one row says."""
+
+    prompt: str | Chat
+    columns: dict[str, Any]
+    """For the rewards."""
+    template_inputs: TemplateInputs | None
+    hashes: Hashes
 
 
 @dataclass(frozen=True)
@@ -33,12 +46,14 @@ class _Layout:
     prompt: Formula | None
     answers: list[str]
     companions: list[str]
+    template_inputs: list[str]
 
 
 class Wording:
     def __init__(self, settings: Handling) -> None:
         self._prompt = Formula(settings.prompt, "tasks.prompt") if settings.prompt else None
         self._answer = Formula(settings.answer, "tasks.answer") if settings.answer else None
+        self._system = settings.system
         self._layout = lru_cache(maxsize=256)(self._lay_out)
 
     def prompt_columns(self, keys: Iterable[str]) -> list[str]:
@@ -51,9 +66,9 @@ class Wording:
         keys = tuple(keys)
         return _named(self._answer.names if self._answer else self._layout(keys).answers[:1], keys)
 
-    def read(self, row: Any) -> tuple[str | Chat, dict[str, Any]]:
-        """The prompt, and the columns for the rewards. A bare text or chat is a row with only a prompt."""
-        if isinstance(row, str) or _is_chat(row):
+    def read(self, row: Any) -> Reading:
+        """Read one row. A bare text or chat is a row with only a prompt."""
+        if isinstance(row, str) or is_chat(row):
             row = {"prompt": row}
         if not isinstance(row, dict):
             raise BadRow(f"not an object with named columns, but {repr(row)[:60]}.")
@@ -72,13 +87,17 @@ class Wording:
                     f'Say which: tasks.prompt = "{both}", or tasks.prompt = "{name}".'
                 )
         answer = self._answer(row) if self._answer else _first(row, layout.answers)
-        if fold(name) == "messages" and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            # By convention this column is a finished conversation: to continue it would give the answer away.
+        if fold(name) in _FINISHED_CHATS and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             *prompt, reply = prompt
-            prompt, answer = _checked(prompt, name), reply["content"] if answer is MISSING else answer
-        return prompt, row if answer is MISSING or row.get("answer", MISSING) is answer else row | {
-            "answer": answer
-        }
+            prompt = _checked(prompt, name)
+            if answer is MISSING:
+                answer = reply["content"] or reply.get("tool_calls", "")
+        inputs = _template_inputs(row, layout.template_inputs, prompt) if layout.template_inputs else None
+        cells = layout.prompt.cells(row) if layout.prompt.is_template and isinstance(prompt, str) else None
+        hashes = Hashes.of(prompt, (inputs and inputs.system) or self._system, cells)
+        if answer is not MISSING and row.get("answer", MISSING) is not answer:
+            row = row | {"answer": answer}
+        return Reading(prompt, row, inputs, hashes)
 
     def _lay_out(self, keys: tuple[str, ...]) -> _Layout:
         if others := [key for key in keys if not isinstance(key, str)]:
@@ -86,12 +105,16 @@ class Wording:
         spelt = {fold(key): key for key in keys}
         answers = [name for name in ANSWERS if is_among(name, spelt)]
         name = next((name for name in PROMPTS if name in spelt), None)
+        # A column that is part of the prompt or of the answer has that use and no other.
+        taken = [fold(used) for formula in (self._prompt, self._answer) if formula for used in formula.names]
+        free = spelt.keys() - {used.partition(".")[0] for used in taken}
+        inputs = [column for column in _TEMPLATE_INPUTS if column in free]
         if self._prompt or name is None:
-            return _Layout(self._prompt, answers, [])
+            return _Layout(self._prompt, answers, [], inputs)
         companions = [spelt[each] for each in _BEFORE + _AFTER if each in spelt and each != name]
         is_one = sum(fold(key) == name for key in keys) == 1
         prompt = Formula(spelt[name] if is_one else name, "tasks.prompt")
-        return _Layout(prompt, answers, [] if name in _WHOLE else companions)
+        return _Layout(prompt, answers, [] if name in _WHOLE else companions, inputs)
 
 
 def _named(names: list[str], keys: tuple[str, ...]) -> list[str]:
@@ -107,13 +130,13 @@ def _first(row: dict[str, Any], names: list[str]) -> Any:
 
 
 def _checked(prompt: Any, name: str) -> str | Chat:
-    if isinstance(prompt, str) and _CHAT_AS_TEXT.match(prompt):
-        prompt = _parse_chat(prompt, name)
-    if isinstance(prompt, str) and prompt and not prompt.isspace():
+    if isinstance(prompt, str) and CHAT_AS_TEXT.match(prompt):
+        if isinstance(prompt := parse_cell(prompt), str):
+            raise BadRow(f'"{name}" starts like a list of messages, and is not valid JSON. Mend it.')
+    elif isinstance(prompt, str) and prompt and not prompt.isspace():
         return prompt
-    if _is_chat(prompt):
-        # Parquet gives each message every key that any has, and templates ask only whether a key is there.
-        return [{key: value for key, value in each.items() if value is not None} for each in prompt]
+    if is_chat(prompt):
+        return read_chat(prompt, name)
     shown = "empty" if prompt in (None, "", []) else repr(prompt)[:60]
     raise BadRow(
         f'"{name}" is {shown}. It must be some text, or a list of messages '
@@ -121,23 +144,25 @@ def _checked(prompt: Any, name: str) -> str | Chat:
     )
 
 
-def _parse_chat(text: str, name: str) -> Any:
-    """A chat in a spreadsheet's cell, as JSON or as pandas writes it."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise BadRow(f'"{name}" starts like a list of messages, and is not valid JSON. Mend it.')
+def _template_inputs(row: dict[str, Any], names: list[str], prompt: str | Chat) -> TemplateInputs | None:
+    cells = {name: cell for name in names if not _is_blank(cell := look_up(row, name))}
+    if not cells:
+        return None
+    system = cells.get("system")
+    if not isinstance(system, str | None):
+        raise BadRow(f'"system" is {repr(system)[:60]}, not text. If it is no system message, rename it.')
+    own = prompt[0]["content"] if isinstance(prompt, list) and prompt[0]["role"] in SYSTEM_ROLES else None
+    if system and own is not None and own.strip() != system.strip():
+        raise BadRow('its chat has a system message, and its column "system" has another. Remove one.')
+    kwargs = without_nulls(parse_cell(cells.get("chat_template_kwargs", {})))
+    if not isinstance(kwargs, dict):
+        raise BadRow(f'"chat_template_kwargs" is {repr(kwargs)[:60]}, not an object.')
+    try:
+        check_template_kwargs(kwargs)
+    except ValueError as error:
+        raise BadRow(f'"chat_template_kwargs": {error}.') from None
+    return TemplateInputs(system, read_tools(cells.get("tools", [])), kwargs)
 
 
-def _is_chat(value: object) -> TypeGuard[Chat]:
-    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
-
-
-def _is_message(value: object) -> bool:
-    return (
-        isinstance(value, dict)
-        and isinstance(value.get("role"), str)
-        and isinstance(value.get("content"), str)
-    )
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())

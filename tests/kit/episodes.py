@@ -1,5 +1,6 @@
 """Runs with episodes, and replies that are scripted where a random model would never write them."""
 
+import datetime
 import json
 from contextlib import closing, contextmanager
 
@@ -26,6 +27,7 @@ class Walk:
         self.left -= sum(map(ord, reply)) % 8
         return f"{self.left} to go", abs(self.left) % 5 / 10, self.left <= 0
 '''
+DATE = datetime.date(2025, 3, 4)
 OPENING = 16
 """More tokens than the game's first turn has, and fewer than any later."""
 
@@ -54,23 +56,39 @@ def call(name, /, **arguments):
 
 class Stage:
     def __init__(self, course, tokenizer, context):
-        self.course, self.tokenizer = course, tokenizer
-        self.prompts = Prompts(tokenizer, course.settings.tasks, context, 8, course.director.tools)
+        self.course = course
+        self.use(tokenizer, context)
 
-    def turn(self, before, replies, place=0):
-        """A future. Each reply is text, which gets a stop token, or ids."""
-        task = self.course.source.at(place)
+    def use(self, tokenizer, context=20_000):
+        """Go on with another model's tokenizer, and return it."""
+        self.tokenizer, course = tokenizer, self.course
+        self.prompts = Prompts(tokenizer, course.settings.tasks, context, 8, DATE, course.director.tools)
+        return tokenizer
+
+    def sampled(self, before, replies, task):
+        """Each reply is text, which gets a stop token, or ids, which stop if they end in an added token."""
         prompts = going_on(before).values() or [pack_ids(self.prompts.encode(task))] * len(replies)
         turn = []
         for prompt, reply in zip(prompts, replies, strict=True):
-            ids = (
-                [*self.tokenizer.encode(reply, add_special_tokens=False), EOS]
-                if type(reply) is str
-                else reply
-            )
+            ids = reply
+            if isinstance(reply, str):
+                ids = [*self.tokenizer.encode(reply, add_special_tokens=False), EOS]
             said = Segment(tokens=pack_ids(ids), behaviour_logprobs=bytes(4 * len(ids)))
-            turn.append(Rollout(segments=(Segment(tokens=prompt), said), stopped=ids[-1] == EOS))
-        return self.course.director.answer(task, before, turn, self.prompts, place)
+            stopped = ids[-1] in self.tokenizer.added_tokens_decoder
+            turn.append(Rollout(segments=(Segment(tokens=prompt), said), stopped=stopped))
+        return turn
+
+    def turn(self, before, replies, place=0):
+        """A future."""
+        task = self.course.source.at(place)
+        return self.course.director.answer(
+            task, before, self.sampled(before, replies, task), self.prompts, place
+        )
+
+    def score(self, replies):
+        """One group of a task that has one turn."""
+        task = self.course.source.at(0)
+        return self.course.mark([(task, self.sampled((), replies, task))], self.prompts, 0)[0]
 
     def play(self, *scripts):
         """One group, with a script of replies for each of its episodes, to the end and scored."""

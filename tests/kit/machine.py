@@ -7,7 +7,7 @@ from rollswarm.node.learn.update import Updater
 from rollswarm.node.policy.engine import TransformersEngine
 from rollswarm.node.policy.packing import Packer
 from rollswarm.node.policy.versions import Versions
-from rollswarm.node.records import Answer, Batch, Exhibit, Lease, OrderKind, going_on
+from rollswarm.node.records import IDENTITY_BYTES, Answer, Batch, Exhibit, Lease, OrderKind, going_on
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.report.metrics import measure
 from rollswarm.node.roles import owner
@@ -106,12 +106,14 @@ class Machine:
             batch = Batch(groups=tuple(groups))
             gradient = self.updater.gradient(step, batch, lambda *_: None)
             update = self.updater.draft(self.run.state, step.to_bytes(32), batch, gradient)
+            tasks = [self.subject.course.source.for_slot(group.slot) for group in groups]
             fields = {
                 "round": update.round,
                 "policy_hash": update.policy_hash,
                 "patch": update.patch,
                 "batch": update.batch,
                 "source": source_state_after(self.run.state, groups),
+                "task_identities": b"".join(task.identity.to_bytes(IDENTITY_BYTES) for task in tasks),
                 "contributions": Tally().settle(groups),
                 "metrics": measure(groups, gradient_norm=update.gradient_norm),
             }

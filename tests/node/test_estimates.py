@@ -29,24 +29,21 @@ def test_the_interval_of_pass_at_1_holds_the_truth_19_times_in_20(spread):
     assert 0.92 < np.mean([each.low < 0.25 < each.high for each in found]) < 0.98
 
 
-def test_a_comparison_counts_passes_and_leaves_unscored_samples_out_of_the_mean():
+def test_a_comparison_counts_an_unscored_sample_as_no_pass_and_no_reward():
     base = [[0.0, 0.0], [1.0, 0.5], [None, None], [0.0, 0.0]]
     trained = [[1.0, 0.7 + 0.2 + 0.1], [1.0, 0.5], [1.0, None], [0.0, 0.0]]
-    found = Comparison.of({0: base, 7: trained}, 1.0, ["\x1b[2J"])
-    assert (found.base.pass_at_1.value, found.base.pass_at_k.value, found.base.reward.value) == (
-        1 / 8,
-        1 / 4,
-        1 / 4,
-    )
+    found = Comparison.of({0: base, 7: trained}, [1.0] * 4, ["\x1b[2J"])
+    assert (found.base.pass_at_1.value, found.base.pass_at_k.value) == (1 / 8, 1 / 4)
     assert (found.trained.pass_at_1.value, found.trained.pass_at_k.value) == (1 / 2, 3 / 4)
-    assert (found.change.pass_at_1.value, found.change.reward.value) == pytest.approx((3 / 8, 1 / 3))
+    assert (found.base.reward.value, found.scored) == (1.5 / 8, 13)
+    assert (found.change.pass_at_1.value, found.change.reward.value) == pytest.approx((3 / 8, 3 / 8))
     assert found.unscored == 3 and "pass@2" in str(found) and "\x1b" not in str(found)
 
 
 def test_a_change_in_a_rate_is_never_certain_nor_beyond_what_a_rate_can_do():
     def change(before, after):
         versions = {0: [[each] for each in before], 1: [[each] for each in after]}
-        found = Comparison.of(versions, 1.0, []).change.pass_at_1
+        found = Comparison.of(versions, [1.0] * len(before), []).change.pass_at_1
         return found.low, found.high
 
     unseen = stats.binomtest(0, 12).proportion_ci(method="wilson").high

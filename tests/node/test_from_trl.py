@@ -55,7 +55,7 @@ def test_the_defaults_that_differ_are_listed_as_they_are():
     twins |= {name: ours()[here.strip("`")] for name, _, here in VERDICTS if here.strip("`") in ours()}
     twins["lr_scheduler_type"] = ours()["training.schedule"]
     unlike = {"max_steps", "save_steps", "eval_steps", "data_seed", "epsilon_high", "delta"}  # Unset in TRL.
-    unlike |= {"gradient_checkpointing"}
+    unlike |= {"gradient_checkpointing", "chat_template_kwargs"}
     differing = {name: (THEIRS[name], value) for name, value in twins.items() if THEIRS[name] != value}
     assert {name: pair for name, pair in differing.items() if name not in unlike} == listed
 

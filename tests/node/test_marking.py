@@ -2,12 +2,17 @@ import pytest
 
 from kit.machine import Machine
 from kit.models import tiny_tokenizer
+from kit.rewards import replies
 from kit.runs import REWARDS, state, write_run
+from rollswarm.node.reasoning import Reasoning
 from rollswarm.node.records import Rollout, Segment, pack_ids
 from rollswarm.node.rollouts.plan import plan, refill
 from rollswarm.node.rollouts.recheck import recheck_step
-from rollswarm.node.tasks.marking import MAX_FIGURES, Marked, Remarks, cut_at_stop
+from rollswarm.node.tasks.episodes.calls import JsonCalls
+from rollswarm.node.tasks.marking import MAX_FIGURES, Marked, Remarks
+from rollswarm.node.tasks.replies import ReplyReader
 from rollswarm.node.tasks.scorer import Scores
+from rollswarm.node.tasks.task import Task
 from rollswarm.swarm.errors import BadMessage
 
 ODD_IS_FLAT = """
@@ -32,8 +37,8 @@ def test_a_rollout_keeps_its_first_stop_string_and_its_text_does_not(said, text,
     ids = tokenizer.encode(said, add_special_tokens=False)
     own = Segment(tokens=pack_ids(ids), behaviour_logprobs=bytes(4 * len(ids)))
     whole = Rollout(segments=(Segment(tokens=pack_ids([7])), own), stopped=False)
-    rollout, found = cut_at_stop(whole, tokenizer.decode, ("\n\n", "→"))
-    assert (found, rollout.segments) == (text, whole.segments), "what the worker signed stays whole"
+    rollout, reply = ReplyReader(tokenizer, Reasoning(), JsonCalls()).read(whole, "", ("\n\n", "→"))
+    assert (reply.text, rollout.segments) == (text, whole.segments), "what the worker signed stays whole"
     assert (tokenizer.decode(rollout.kept.sampled_ids), rollout.kept.stopped) == (kept or said, bool(kept))
     assert len(rollout.kept.segments[-1].behaviour_logprobs) == 4 * len(rollout.kept.sampled_ids)
 
@@ -92,9 +97,11 @@ def test_remarks_add_up_however_a_batch_is_split_and_fit_a_commit():
         Scores([1, 0], {"right": [1.0, None]}, ["late"], {"x" * 99: [2.0]}),
         Scores([1, 0], {"right": [0.0, 0.0]}, ["late"], {"x" * 99: [float("nan"), 4.0]}),
     ]
-    marks = [Marked((), None, each) for each in scores]
+    said = replies(Task("row 1", "Q", {}, identity=7), ["a", "b"])
+    marks = [Marked((), said, each) for each in scores]
     whole = Remarks.of(marks)
     assert whole == Remarks.decode(Remarks.of(marks[:1]).encode()) + Remarks.of(marks[1:])
     assert whole.figures == {"rewards/right": 1 / 3, "logged/" + "x" * 57: 3.0, "reward_failures": 2}
+    assert whole.task_identities == (7).to_bytes(8) * 2
     many = Scores([], metrics={str(n): [1.0] for n in range(999)})
-    assert whole.failures == ("late",) and len(Remarks.of([Marked((), None, many)]).figures) == MAX_FIGURES
+    assert whole.failures == ("late",) and len(Remarks.of([Marked((), said, many)]).figures) == MAX_FIGURES

@@ -48,8 +48,9 @@ def test_each_source_has_its_own_wording_rewards_and_figures(machine):
     assert (list(walk.scores), list(say.scores)) == (["environment"], ["low"])
     assert len(walk.turns) > len(say.turns) == 1
     prompts = [
-        machine.subject.prompts.decode(
-            machine.subject.prompts.encode(machine.subject.course.source.for_slot(each.slot))
+        machine.subject.tokenizer.decode(
+            machine.subject.prompts.encode(machine.subject.course.source.for_slot(each.slot)),
+            skip_special_tokens=True,
         )
         for each in (walk, say)
     ]

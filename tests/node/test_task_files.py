@@ -9,6 +9,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from kit.episodes import DATE
 from kit.models import tiny_tokenizer
 from kit.tasks import as_jsonl, as_verl, opened, pairs, public_data, saved, settings_for, stream
 from rollswarm.node import NodeError
@@ -195,7 +196,7 @@ def test_gsm8k_is_the_same_as_jsonl_as_verls_parquet_and_as_a_spreadsheet(tmp_pa
     assert pairs(verl)[0] == ([{"role": "user", "content": rows[0]["question"]}], "18")
     assert plain.size == verl.size == 1319 - 128
     assert stream(plain, 50) == [chat[0]["content"] for chat in stream(verl, 50)]
-    Prompts(tiny_tokenizer(None), courses[2].settings.tasks, 1024, 16).check(verl.listed)
+    Prompts(tiny_tokenizer(None), courses[2].settings.tasks, 1024, 16, DATE).check(verl.listed)
 
 
 def test_svamp_needs_its_body_as_well_as_its_question(tmp_path):

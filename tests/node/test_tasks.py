@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 
+from kit.episodes import DATE
 from kit.models import BOS, tiny_tokenizer
 from kit.runs import EXACT
 from kit.tasks import as_jsonl, opened, pairs, saved, settings_for, stream
@@ -136,7 +137,9 @@ def test_arithmetic_is_right_and_never_trains_on_a_held_out_problem(tmp_path):
 
 def encode(prompt, tokenizer=None, **settings):
     tokenizer = tokenizer or tiny_tokenizer()
-    ids = Prompts(tokenizer, TaskSettings(source="x", **settings), 64, 8).encode(Task("row 9", prompt, {}))
+    ids = Prompts(tokenizer, TaskSettings(source="x", **settings), 64, 8, DATE).encode(
+        Task("row 9", prompt, {})
+    )
     assert ids.count(BOS) == 1
     return tokenizer.decode(ids[1:])
 
@@ -157,7 +160,7 @@ def test_a_base_model_gets_text_and_chats_as_plain_text(base):
 def test_a_prompt_that_cannot_be_used_is_named_before_launch_and_short_ones_are_not_tokenized():
     with pytest.raises(NodeError, match=r"row 9: .* template refuses it .*no users"):
         encode([ASK], tiny_tokenizer("{{ raise_exception('no users') }}"))
-    prompts = Prompts(tiny_tokenizer(), TaskSettings(source="x", system="s" * 200), 512, 8)
+    prompts = Prompts(tiny_tokenizer(), TaskSettings(source="x", system="s" * 200), 512, 8, DATE)
     tasks = [*[Task("row 1", "short", {})] * 99, Task("row 100", "é" * 150, {})]
     with (
         mock.patch.object(prompts, "encode", wraps=prompts.encode) as spy,

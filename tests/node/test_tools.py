@@ -15,7 +15,7 @@ from rollswarm.node import NodeError
 from rollswarm.node.records import Ending
 from rollswarm.node.report.metrics import episode_figures
 from rollswarm.node.tasks.episodes.calculator import calculator
-from rollswarm.node.tasks.episodes.calls import Call, calls_in
+from rollswarm.node.tasks.episodes.calls import Call, JsonCalls
 from rollswarm.node.tasks.episodes.messages import ToolError
 from rollswarm.node.tasks.episodes.tools import Tool
 
@@ -135,7 +135,8 @@ def test_any_other_model_is_told_of_the_tools_in_plain_words(template):
     ids=["Hermes", "Llama", "Mistral", "nested", "many", "an answer", "endless", "deep"],
 )
 def test_calls_are_found_in_a_reply(reply, calls):
-    assert calls_in(reply) == calls
+    found = JsonCalls().find(reply, [])
+    assert ([None] if found.is_malformed else found.calls) == calls
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,12 @@ from ..process import open_line
 from ..wanted import Wanted
 from .environment import awaited, call_by_name, close, is_environment
 from .messages import Cast, Close, Reset, Result, Step, ToolError, Use
-from .tools import Tool, as_text
+from .tools import Tool, as_in_trl, as_text
 
 _MAX_REWARD = 1e27
 """So that an episode's sum stays a valid score."""
+_MAX_RESULT = 1 << 20
+"""Characters. Of a tool's longer result, rewards get only what the model read."""
 
 
 def serve(reader: int, writer: int) -> None:
@@ -44,14 +46,22 @@ class _Stage:
         tools = self.tools[request.source]
         try:
             if request.tool not in tools:
-                raise ToolError(f"there is no such tool. There are: {', '.join(tools)}")
+                text = self._cut(f"there is no such tool. There are: {', '.join(tools)}")
+                return Result(text, has_failed=True, for_rewards=f"Tool {request.tool} not found.")
             random.seed(request.dice)
-            return Result(self._cut(as_text(awaited(tools[request.tool](request.arguments)))))
+            value = awaited(tools[request.tool](request.arguments))
+            text = as_text(value)
+            return Result(self._cut(text), for_rewards=as_in_trl(value) if len(text) <= _MAX_RESULT else None)
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             if not isinstance(error, ToolError | TimeoutError):
                 traceback.print_exc()
             text = str(error) if isinstance(error, ToolError) else describe(error)
-            return Result(self._cut(text), has_failed=True, is_timeout=isinstance(error, TimeoutError))
+            return Result(
+                self._cut(text),
+                has_failed=True,
+                is_timeout=isinstance(error, TimeoutError),
+                for_rewards=self._cut(str(error)),
+            )
 
     def play(self, request: Reset | Step | Close) -> Result:
         source = request.source if isinstance(request, Reset) else self._episodes[request.number][0]

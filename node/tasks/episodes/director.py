@@ -8,16 +8,14 @@ from ....swarm.wire import derive
 from ...records import Ending, Episode, Rollout, Segment, going_on, pack_ids, unpack_ids
 from ...run.code import Workbench
 from ...run.settings import Settings
-from ..marking import cut_at_stop
 from ..prompts import Prompts
+from ..replies import Reply
 from ..rewards.messages import escaped
-from ..task import Task
-from .calls import FORM, Call, calls_in
+from ..task import Chat, Task
+from .calls import Found
 from .casting import cast_of
 from .lane import Lane, Moves
 from .messages import Result, Use
-
-_UNREADABLE = Result(f"write a call as {FORM}", has_failed=True)
 
 
 class Director:
@@ -51,8 +49,9 @@ class Director:
             rollouts = list(before) or [
                 Rollout(segments=each.segments[:1], stopped=False, episode=Episode()) for each in turn
             ]
-            for sample, said in zip(going_on(rollouts), turn, strict=True):
-                rollouts[sample] = self._after(chosen, task, sample, rollouts[sample], said, prompts)
+            replies = prompts.read_replies(task, turn, self._stops, is_first=not before)
+            for sample, (said, reply) in zip(going_on(rollouts), replies, strict=True):
+                rollouts[sample] = self._after(chosen, task, sample, rollouts[sample], said, reply, prompts)
             return tuple(rollouts)
 
         return chosen.thread.submit(play)
@@ -67,68 +66,108 @@ class Director:
             list(pool.map(Lane.close, self._lanes))
 
     def _after(
-        self, lane: Lane, task: Task, sample: int, past: Rollout, said: Rollout, prompts: Prompts
+        self,
+        lane: Lane,
+        task: Task,
+        sample: int,
+        past: Rollout,
+        said: Rollout,
+        reply: Reply,
+        prompts: Prompts,
     ) -> Rollout:
         assert past.episode is not None
-        said, reply = cut_at_stop(said, prompts.decode, self._stops)
         segments, episode = (*past.segments, said.kept.segments[-1]), past.episode
         is_last, cast = len(segments) >= 2 * self._limits.max_turns, self._casts[task.source]
-        calls, moves = calls_in(reply) if cast.tools else [], _moves(episode)
-        observations: list[dict[str, str]] = []
-        if calls and not is_last:  # In the last turn, nobody would read the results.
+        reader, answer, moves = prompts.reader(task), reply.answer or "", _moves(episode)
+        found = reader.calls_in(reply, self.tools[task.source]) if cast.tools else Found([], answer)
+        has_called = bool(found.calls) or found.is_malformed
+        observations: Chat = []
+        results: Chat = []
+        if has_called and not is_last:  # In the last turn, nobody would read the results.
             dice = derive(task.origin, sample, len(segments))
-            episode, observations = self._call(lane, task.source, calls, dice, episode)
-        elif cast.environment and not calls:
-            result = lane.step(task, sample, moves, reply)
-            episode, observations = _stepped(episode, result), [{"role": "user", "content": result.text}]
-            moves = [*moves, (reply, result.text)]
-        ending = episode.ending or (Ending.FINISHED if not (calls or observations) else None)
+            outcomes = self._call(lane, task.source, found, dice, reader.call_format.form)
+            episode = self._counted(episode, [result for _, result in outcomes])
+            observations = [_observation(name, result) for name, result in outcomes]
+            results = [_as_in_trl(name, result) for name, result in outcomes if not found.is_malformed]
+        elif cast.environment and not has_called:
+            result = lane.step(task, sample, moves, answer)
+            episode = _stepped(episode, result)
+            observations = results = [{"role": "user", "content": result.text}]
+            moves = [*moves, (answer, result.text)]
+        ending = episode.ending or (Ending.FINISHED if not (has_called or observations) else None)
         ending = ending or (Ending.TURN_LIMIT if is_last else None)
         if ending is None:
-            ids = prompts.encode_observations(task, unpack_ids(segments[-1].tokens)[-1], list(observations))
+            ids = prompts.encode_observations(task, unpack_ids(segments[-1].tokens)[-1], observations)
             if prompts.has_room(sum(len(each.tokens) for each in segments) // 4 + len(ids)):
                 segments = (*segments, Segment(tokens=pack_ids(ids)))
             else:
                 ending = Ending.CONTEXT_LIMIT
         if ending is not None:
-            lane.release(task, sample, [each for each, _ in moves])
-        dialogue = (
-            *episode.dialogue,
-            {"role": "assistant", "content": reply},
-            *(() if ending else observations),
-        )
+            lane.release(task, sample, [move for move, _ in moves])
+            observations = results = []
+        progress = {
+            "ending": ending,
+            "dialogue": (*episode.dialogue, {"role": "assistant", "content": reply.text}, *observations),
+            "messages": (*episode.messages, reader.as_message(reply, found), *results) if cast.tools else (),
+            "answers": (*episode.answers, reply.answer),
+            "answer_tokens": reply.answer_tokens,
+        }
         return Rollout(
             segments=segments,
             stopped=said.kept.stopped and ending is Ending.FINISHED,
-            episode=episode.model_copy(update={"ending": ending, "dialogue": dialogue}),
+            episode=episode.model_copy(update=progress),
         )
 
     def _call(
-        self, lane: Lane, source: str, calls: Sequence[Call | None], dice: bytes, episode: Episode
-    ) -> tuple[Episode, list[dict[str, str]]]:
-        results, observations, ending = list[Result](), list[dict[str, str]](), None
-        for number, call in enumerate(calls):
-            results.append(
-                result := lane.use(Use(source, *call, derive(dice, number))) if call else _UNREADABLE
-            )
-            name = call.name if call and call.name.isidentifier() else "unknown"
-            observations.append(
-                {"role": "tool", "name": name, "content": "Error: " * result.has_failed + result.text}
-            )
+        self, lane: Lane, source: str, found: Found, dice: bytes, form: str
+    ) -> list[tuple[str, Result]]:
+        """Run a reply's calls. Returns each one's tool and result."""
+        if found.is_malformed:
+            return [("unknown", Result(f"write a call as {form}", has_failed=True))]
+        outcomes = []
+        for number, call in enumerate(found.calls):
+            result = lane.use(Use(source, call.name, call.arguments, derive(dice, number)))
+            outcomes.append((call.name if call.name.isidentifier() else "unknown", result))
             if result.has_failed and self._limits.on_tool_failure == "end":
-                ending = Ending.TOOL_FAILED
                 break
+        return outcomes
+
+    def _counted(self, episode: Episode, results: Sequence[Result]) -> Episode:
+        failures = sum(result.has_failed for result in results)
         counts = {
             "tool_calls": episode.tool_calls + len(results),
-            "tool_failures": episode.tool_failures + sum(each.has_failed for each in results),
-            "tool_timeouts": episode.tool_timeouts + sum(each.is_timeout for each in results),
+            "tool_failures": episode.tool_failures + failures,
+            "tool_timeouts": episode.tool_timeouts + sum(result.is_timeout for result in results),
+            "ending": Ending.TOOL_FAILED if failures and self._limits.on_tool_failure == "end" else None,
         }
-        return episode.model_copy(update=counts | {"ending": ending}), observations
+        return episode.model_copy(update=counts)
+
+
+def _observation(tool: str, result: Result) -> dict[str, Any]:
+    """Give a tool's result as the model reads it."""
+    content = f"Error: {result.text}" if result.has_failed else result.text
+    return {"role": "tool", "name": tool, "content": content}
+
+
+def _as_in_trl(tool: str, result: Result) -> dict[str, Any]:
+    """Give a tool's result as TRL's rewards read it."""
+    content = result.text if result.for_rewards is None else result.for_rewards
+    return {
+        "role": "tool",
+        "name": tool,
+        "content": str({"error": content}) if result.has_failed else content,
+    }
 
 
 def _moves(episode: Episode) -> Moves:
+    """List the answers that the environment has had, each with its observation."""
     pairs = zip(episode.dialogue, episode.dialogue[1:], strict=False)
-    return [(reply["content"], answer["content"]) for reply, answer in pairs if answer["role"] == "user"]
+    after_replies = (following for message, following in pairs if message["role"] == "assistant")
+    return [
+        (answer or "", following["content"])
+        for answer, following in zip(episode.answers, after_replies, strict=False)
+        if following["role"] == "user"
+    ]
 
 
 def _stepped(episode: Episode, result: Result) -> Episode:

@@ -54,6 +54,8 @@ class Result:
     has_failed: bool = False
     """The text then says how."""
     is_timeout: bool = False
+    for_rewards: str | list[Any] | None = None
+    """A tool's result or its error as TRL words it, where that is not the text."""
 
 
 class ToolError(Exception):

@@ -58,6 +58,22 @@ def as_text(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_spelt)
 
 
+def as_in_trl(result: Any) -> str | list[Any]:
+    """Give a result as TRL's rewards get it: a list as it is, and all else as `str` writes it."""
+    return _plain(result) if isinstance(result, list) else _spelt(result)
+
+
+def _plain(value: Any) -> Any:
+    """Put text in place of any object that the trainer would need the owner's code to rebuild."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_plain(item) for item in value)
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    return value if type(value) in (str, bytes, int, float, bool, type(None)) else _spelt(value)
+
+
 def _spelt(value: Any) -> str:
     """Without an address, which would differ from run to run."""
     return re.sub(r" at 0x[0-9a-f]+>", ">", str(value))

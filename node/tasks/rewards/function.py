@@ -8,20 +8,23 @@ import math
 import re
 import traceback
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 from ...errors import NodeError, describe
 from ...run.reference import line_of
 from ..wanted import Wanted
-from .messages import GIVEN, SERVICES, Call, Loaded, Outcome, failed, ground_truth
+from .messages import GIVEN, SERVICES, Call, Loaded, Outcome, failed, ground_truth, with_final_answer
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 class Function:
     def __init__(self, wanted: Wanted) -> None:
-        self.use, self._options = wanted.use, wanted.options
+        self.use, self._options = wanted.use, dict(wanted.options)
+        self._is_builtin = self.use.startswith("builtin:")
+        self._reads_reasoning = self._is_builtin and self._options.pop("reasoning", False)
         self._function = wanted.load()
         if inspect.isclass(self._function) or not _is_reward(self._function):
             self._function, self._options = _build(self.use, self._function, self._options), {}
@@ -39,7 +42,10 @@ class Function:
         """However the function fails, the outcome says so. Only an async function makes this wait."""
         notes = _Notes()
         try:
-            result = await (self._as_verl if self.loaded.is_verl else self._as_trl)(call, notes)
+            if self._is_builtin:
+                result = await self._as_builtin(call, notes)
+            else:
+                result = await (self._as_verl if self.loaded.is_verl else self._as_trl)(call, notes)
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             traceback.print_exc()
             if isinstance(error, NodeError):
@@ -60,7 +66,8 @@ class Function:
         if self._wants_chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if not isinstance(prompt, str):
-            completions = [[{"role": "assistant", "content": text}] for text in call.texts]
+            alone = [[{"role": "assistant", "content": text}] for text in call.texts]
+            completions = copy.deepcopy(call.messages or alone)
         row = {name: value for name, value in self._row(call).items() if self._takes(name)}
         arguments: dict[str, Any] = {
             name: [copy.deepcopy(value) for _ in call.texts]
@@ -77,7 +84,26 @@ class Function:
         if "dialogues" in self._named:
             alone = [[{"role": "assistant", "content": text}] for text in call.texts]
             arguments["dialogues"] = copy.deepcopy(call.dialogues or alone)
+        if "final_answers" in self._named:
+            arguments["final_answers"] = [answer.text for answer in call.answers]
         return await self._call(arguments)
+
+    async def _as_builtin(self, call: Call, notes: "_Notes") -> list[Any]:
+        """Score the final answers alone. A completion whose reasoning never ends has none, and gets 0."""
+        if self._reads_reasoning:
+            return await self._as_trl(replace(call, messages=None), notes)
+        pairs = zip(call.ids, call.answers, strict=True)
+        answered = replace(
+            call,
+            columns=dict(with_final_answer(call.columns)),
+            texts=[answer.text or "" for answer in call.answers],
+            ids=[ids if answer.tokens is None else ids[len(ids) - answer.tokens :] for ids, answer in pairs],
+            messages=None,
+        )
+        scores = await self._as_trl(answered, notes)
+        return [
+            0.0 if answer.text is None else score for score, answer in zip(scores, call.answers, strict=True)
+        ]
 
     async def _as_verl(self, call: Call, notes: "_Notes") -> list[Any]:
         row = self._row(call)

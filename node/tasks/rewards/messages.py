@@ -1,9 +1,12 @@
 """What passes between a trainer and its rewards' process."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-GIVEN = ("prompts", "completions", "completion_ids", "completion_stopped", "dialogues")
+from ...reasoning import THINK, Reasoning
+
+GIVEN = ("prompts", "completions", "completion_ids", "completion_stopped", "dialogues", "final_answers")
 """What every function may ask for, an item for each completion, besides the columns of the data."""
 
 SERVICES = ("trainer_state", "log_metric", "log_extra")
@@ -17,6 +20,15 @@ class Loaded:
     is_verl: bool
 
 
+class FinalAnswer(NamedTuple):
+    """What follows a completion's reasoning."""
+
+    text: str | None
+    """None if the reasoning never ends."""
+    tokens: int | None = None
+    """How many of the completion's last tokens are its own. None if there was no reasoning."""
+
+
 @dataclass(frozen=True)
 class Call:
     """Completions of one task, and where the run is."""
@@ -26,10 +38,13 @@ class Call:
     texts: list[str]
     ids: list[list[int]]
     stopped: list[bool]
+    answers: list[FinalAnswer]
     step: int
     steps: int
     dialogues: list[list[dict[str, str]]] | None = None
     """Of episodes: each one's messages after the prompt. The text is then its last reply."""
+    messages: list[list[dict[str, Any]]] | None = None
+    """Of episodes with tools: the same as TRL gives them."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,13 @@ def failed(call: Call, failure: str) -> Outcome:
 def escaped(failure: str) -> str:
     """The words may quote a stranger's completion, and are bound for a terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in failure)
+
+
+def with_final_answer(columns: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Take the reasoning off a row's `answer`, which may be a reasoning model's whole reply."""
+    if not isinstance(answer := columns.get("answer"), str) or THINK.close not in answer:
+        return columns
+    return {**columns, "answer": Reasoning().split(answer).answer or answer}
 
 
 def ground_truth(columns: Any) -> Any:

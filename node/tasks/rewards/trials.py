@@ -20,6 +20,7 @@ _ALONE = 0.25
 _MAX_STALLS = 4
 """Timeouts or failed starts that end the search through a group. The untried then count as sound."""
 _UNTRIED = Outcome([])
+_BY_COMPLETION = ("texts", "ids", "stopped", "answers", "dialogues", "messages")
 
 
 class Trials:
@@ -138,7 +139,7 @@ class Trials:
 
 
 def _part(call: Call, places: list[int]) -> Call:
-    names = ("texts", "ids", "stopped", *(["dialogues"] if call.dialogues else []))
+    names = [name for name in _BY_COMPLETION if getattr(call, name)]
     lists = {name: [getattr(call, name)[each] for each in places] for name in names}
     return dataclasses.replace(call, **lists)
 
