@@ -25,5 +25,5 @@ def unpack_tokenizer(packed: bytes, folder: Path) -> None:
 def load_tokenizer(packed: bytes, config: str) -> PreTrainedTokenizerBase:
     with tempfile.TemporaryDirectory() as folder:
         unpack_tokenizer(packed, Path(folder))
-        Path(folder, "config.json").write_text(config)  # It decides the tokenizer's class.
+        Path(folder, "config.json").write_text(config, "utf-8")  # It decides the tokenizer's class.
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -103,8 +103,8 @@ def test_json_schema_fetches_nothing():
         ("builtin:length", {"target": "5"}, 'option "target": input should be a valid integer'),
         ("builtin:json_schema", {"schema": {"type": "objet"}}, "not a JSON schema"),
         ("builtin:unit_tests", {"seconds": 0}, 'option "seconds"'),
-        ("builtin:math", {}, "In rollswarm's folder, run: pip install '.[math]'"),
-        ("builtin:gym", {}, "In rollswarm's folder, run: pip install '.[gym]'"),
+        ("builtin:math", {}, "-m pip install --editable '.[math]'"),
+        ("builtin:gym", {}, "-m pip install --editable '.[gym]'"),
     ],
 )
 def test_a_builtin_that_cannot_work_is_refused_at_load(monkeypatch, use, options, cause):

@@ -165,9 +165,11 @@ def test_calls_that_models_write_unlike_their_templates_are_run(stage, name, sai
         ("qwen3", '<tool_call>{"name": "rows", "arguments": ' + "[" * 50_000, '{"name": NAME'),
         ("qwen3_coder", '<tool_call>{"name": "rows", "arguments": {}}</tool_call>', "<function=NAME>"),
         ("lfm2_2_5", "<|tool_call_start|>[rows(__import__('os'))]<|tool_call_end|>", "NAME(KEY=VALUE)"),
+        ("olmo3_instruct", "<function_calls>rows(table=open('x'))</function_calls>", "NAME(KEY=VALUE)"),
+        ("olmo3_instruct", "<function_calls>rows(table=" + "[" * 999, "NAME(KEY=VALUE)"),
         ("gemma4", "<|tool_call>call:rows{table:oops}<tool_call|>", "call:NAME"),
     ],
-    ids=["cut short", "endless", "another family's", "code", "unquoted"],
+    ids=["cut short", "endless", "another family's", "no name", "code", "deep", "unquoted"],
 )
 def test_a_call_that_cannot_be_read_is_answered_with_the_familys_form(stage, name, said, form):
     tokenizer = stage.use(tokenizer_of(name, end_of(name)), context=99_000)

@@ -3,6 +3,7 @@
 transformers parses them, from a description of the format that it calls a response template.
 """
 
+import ast
 import itertools
 import json
 import re
@@ -103,8 +104,8 @@ class NativeCalls:
     form: str = "the instructions show"
     reasoning_key: str = "reasoning_content"
     content_field: dict[str, Any] = field(default_factory=dict)
-    prepare: Callable[[str], str] = str
-    """Rewrites an answer into what the parser takes."""
+    read_block: Callable[[Any], Any] = lambda call: call
+    """Turns what the parser found between a call's tags into a call, or into a list of them."""
 
     def find(self, answer: str, tools: Sequence[Schema], stop: str = "") -> Found:
         from transformers.utils.chat_parsing import parse_response
@@ -113,11 +114,10 @@ class NativeCalls:
             return Found([], answer)
         fields = {"tool_calls": self.calls_field, "content": self.content_field}
         try:
-            text = self.prepare(answer) + stop
-            message = parse_response(
-                text, {"start_anchor": "\0", "fields": fields}, prefix="", tools=[*tools]
-            )
-            calls = [_call_of(call.get("function", call)) for call in _flat(message.get("tool_calls", []))]
+            template = {"start_anchor": "\0", "fields": fields}
+            message = parse_response(answer + stop, template, prefix="", tools=[*tools])
+            blocks = _flat(message.get("tool_calls", []))
+            calls = [_call_of(call.get("function", call)) for call in _flat([*map(self.read_block, blocks)])]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return Found([], answer, is_malformed=True)
         if not calls or None in calls:
@@ -155,24 +155,41 @@ def _typed(calls_field: dict[str, Any]) -> dict[str, Any]:
     return calls_field | {"transform": {"function": calls_field.get("transform", "{content}")}}
 
 
-def _pythonic(opening: str, closing: str) -> dict[str, Any]:
-    """Describe a list of calls in Python's syntax."""
-    return {
-        "open": opening,
-        "close": closing,
-        "repeats": True,
-        "content": "python-call-list",
-        "transform_each": True,
-        "transform": {"name": "{name}", "arguments": "{arguments}"},
-    }
+def _python_calls(block: str) -> list[dict[str, Any]]:
+    """Parse calls in Python's syntax, in a list or on a line each. Nothing is run.
+
+    transformers has a parser for the list alone, and only in versions that vLLM 0.33 does not allow.
+    """
+    try:
+        lines: list[Any] = ast.parse(block.strip()).body
+    except (SyntaxError, MemoryError) as error:
+        raise ValueError(error) from None
+    calls = [call for line in lines for call in getattr(line.value, "elts", [line.value])]
+    if any(call.args or not all(keyword.arg for keyword in call.keywords) for call in calls):
+        raise ValueError("every argument must have a name")
+    return [
+        {
+            "name": ast.unparse(call.func),
+            "arguments": {word.arg: _literal(word.value) for word in call.keywords},
+        }
+        for call in calls
+    ]
 
 
-def _lines_as_a_list(answer: str) -> str:
-    """OLMo 3 writes a call on each line, where the parser takes a list."""
-    before, opening, rest = answer.partition("<function_calls>")
-    lines, closing, after = rest.partition("</function_calls>")
-    calls = re.sub(r"\)[ \t]*\n\s*(?=[\w.-]+\()", "), ", lines.strip())
-    return f"{before}{opening}[{calls}]{closing}{after}"
+def _literal(node: ast.expr) -> Any:
+    """Read a value in Python's syntax or in JSON's."""
+    match node:
+        case ast.Name(id="true" | "false" | "null"):
+            return json.loads(node.id)
+        case ast.List() | ast.Tuple():
+            return [_literal(item) for item in node.elts]
+        case ast.Dict() if None not in node.keys:
+            return {
+                str(_literal(key)): _literal(value)
+                for key, value in zip(node.keys, node.values, strict=True)
+                if key
+            }
+    return json.loads(json.dumps(ast.literal_eval(node)))  # It refuses bytes, sets and complex numbers.
 
 
 _VERBATIM = {"name": "text", "args": {"strip": False}}
@@ -230,16 +247,17 @@ NATIVE_FORMATS = {
         form='<|tool_call>call:NAME{KEY:<|"|>VALUE<|"|>}<tool_call|>',
     ),
     "LFM2": NativeCalls(
-        _typed(_pythonic("<|tool_call_start|>", "<|tool_call_end|>")),
+        {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "repeats": True},
+        read_block=_python_calls,
         marker="<|tool_call_start|>",
         form="<|tool_call_start|>[NAME(KEY=VALUE)]<|tool_call_end|>",
         reasoning_key="thinking",
     ),
     "OLMo 3": NativeCalls(
-        _typed(_pythonic("<function_calls>", "</function_calls>")),
+        {"open": "<function_calls>", "close": "</function_calls>", "repeats": True},
+        read_block=_python_calls,
         marker="<function_calls>",
         form="<function_calls>NAME(KEY=VALUE)</function_calls>",
-        prepare=_lines_as_a_list,
     ),
     "gpt-oss": NativeCalls(
         _typed(_named(_HARMONY_CALL, r"(?=<\|(?:call|end|return)\|>)", "json")),

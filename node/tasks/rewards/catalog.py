@@ -12,6 +12,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from ....swarm.wire import derive
 from ...errors import NodeError, describe
+from ...extras import how_to_install
+from ...reasoning import names_a_tag
 from ...run.code import Workbench, outline
 from ...run.reference import Reference
 from ...run.settings import RewardSettings
@@ -67,8 +69,8 @@ class _Exact(_Options):
 
 
 class _ReadsReasoning(_Options):
-    reasoning: bool | None = Field(None, exclude=True)
-    """Whether it reads the reasoning block too. This is not passed to the function."""
+    reasoning: bool | None = None
+    """Whether it reads the reasoning too. Unset: only for a pattern that names one of its tags."""
 
 
 class _Regex(_ReadsReasoning):
@@ -170,10 +172,10 @@ def find_reward(settings: RewardSettings, bench: Workbench) -> Reward:
         )
     builtin = _BUILTINS[name]
     if builtin.module and importlib.util.find_spec(builtin.module) is None:
-        raise NodeError(
-            f"{use} needs an extra that is not installed. In rollswarm's folder, run: pip install '.[{name}]'"
-        )
+        raise NodeError(f"{use} needs an extra that is not installed. {how_to_install(name)}")
     full = _validate(use, builtin.options, options)
+    if names_a_tag(full.get("pattern", "")):
+        full.setdefault("reasoning", True)
     module, _, function = builtin.code.partition(":")
     code = Reference(importlib.util.resolve_name(module, __package__), function, bench.folder.absolute())
     return reward(
