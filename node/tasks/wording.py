@@ -1,5 +1,6 @@
 """Finding the prompt, the answer and the chat template's inputs in a row."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -46,7 +47,8 @@ class _Layout:
     prompt: Formula | None
     answers: list[str]
     companions: list[str]
-    template_inputs: list[str]
+    template_inputs: dict[str, str]
+    """The row's own spelling of each that it has."""
 
 
 class Wording:
@@ -108,7 +110,8 @@ class Wording:
         # A column that is part of the prompt or of the answer has that use and no other.
         taken = [fold(used) for formula in (self._prompt, self._answer) if formula for used in formula.names]
         free = spelt.keys() - {used.partition(".")[0] for used in taken}
-        inputs = [column for column in _TEMPLATE_INPUTS if column in free]
+        joined = {re.sub("[ -]", "_", column): column for column in sorted(free)}
+        inputs = {name: joined[name] for name in _TEMPLATE_INPUTS if name in joined}
         if self._prompt or name is None:
             return _Layout(self._prompt, answers, [], inputs)
         companions = [spelt[each] for each in _BEFORE + _AFTER if each in spelt and each != name]
@@ -136,7 +139,10 @@ def _checked(prompt: Any, name: str) -> str | Chat:
     elif isinstance(prompt, str) and prompt and not prompt.isspace():
         return prompt
     if is_chat(prompt):
-        return read_chat(prompt, name)
+        chat = read_chat(prompt, name)
+        if all(_is_blank(message["content"]) for message in chat):
+            raise BadRow(f'"{name}" has no text in any of its messages.')
+        return chat
     shown = "empty" if prompt in (None, "", []) else repr(prompt)[:60]
     raise BadRow(
         f'"{name}" is {shown}. It must be some text, or a list of messages '
@@ -144,8 +150,8 @@ def _checked(prompt: Any, name: str) -> str | Chat:
     )
 
 
-def _template_inputs(row: dict[str, Any], names: list[str], prompt: str | Chat) -> TemplateInputs | None:
-    cells = {name: cell for name in names if not _is_blank(cell := look_up(row, name))}
+def _template_inputs(row: dict[str, Any], names: dict[str, str], prompt: str | Chat) -> TemplateInputs | None:
+    cells = {name: cell for name, spelt in names.items() if not _is_blank(cell := look_up(row, spelt))}
     if not cells:
         return None
     system = cells.get("system")

@@ -133,6 +133,8 @@ def test_a_past_call_is_kept_where_the_template_would_drop_it():
             "message 2 .* tool call without",
         ),
         ({"question": "Q", "tools": ["hammer"]}, "qwen3", '"tools" is .* rename it'),
+        ({"prompt": [ASK | {"content": [{"text": " "}]}]}, "qwen3", '"prompt" has no text in any'),
+        ({"question": "Q", "Chat Template Kwargs": 3}, "qwen3", ".* not an object"),
         ({"question": "Q", "system": 3}, "qwen3", '"system" is 3, not text'),
         ({"prompt": [SYSTEM, ASK], "system": "Other."}, "qwen3", "its chat has a system message, and"),
         ({"question": "Q", "chat_template_kwargs": "no"}, "qwen3", ".* not an object"),
