@@ -63,8 +63,8 @@ class Parts(NamedTuple):
 class Reasoning:
     """How one model marks its reasoning.
 
-    Its own tags count anywhere in a reply. Other known tags count only where a reply starts with one,
-    as a prompt may ask: further on they may be part of the answer, as in XML.
+    Its own tags count anywhere in a reply. Other known tags count where a reply starts with one, as a prompt
+    may ask: further on they may be part of the answer, as in XML. For any model, </think> ends a block.
     """
 
     own_tags: tuple[Tags, ...] = (THINK,)
@@ -73,8 +73,7 @@ class Reasoning:
     def of(cls, template: str, added_tokens: Iterable[str]) -> Self:
         """Take the tags that a chat template writes, or that a tokenizer has as tokens."""
         tokens = set(added_tokens)
-        used = [tags for tags in KNOWN_TAGS if tags.open in template or tags.open in tokens]
-        return cls(tuple(dict.fromkeys([*used, THINK])))
+        return cls(tuple(tags for tags in KNOWN_TAGS if tags.open in template or tags.open in tokens))
 
     def opened_in(self, prompt: str, turn_start: int | None = None) -> str:
         """Return the end of a prompt from the tag of a block that it leaves open, or nothing.
@@ -91,18 +90,28 @@ class Reasoning:
                 return prompt[start:]
         return ""
 
-    def split(self, reply: str) -> Parts:
-        """Divide a reply that starts with whatever the prompt opened. The answer follows the last block."""
+    def split(self, reply: str, call_marker: str = "") -> Parts:
+        """Divide a reply that starts with whatever the prompt opened. The answer follows the last block.
+
+        Once a tool call has begun outside a block, any tag is part of its arguments.
+        """
         tags = self._tags_of(reply)
         if tags is None:
             return Parts(None, _without_header(reply))
-        reasoning, close, answer = reply.rpartition(tags.close)
-        if not close or tags.open in answer:
-            return Parts(reply.partition(tags.open)[2].strip(), None)
-        reasoning = reasoning.partition(tags.close)[0].rpartition(tags.open)[2]
-        answer = _without_header(answer)
+        blocks, start, end = list[str](), None, 0
+        for mark in re.finditer("|".join(map(re.escape, filter(None, (*tags, call_marker)))), reply):
+            if mark[0] == tags.close:
+                blocks.append(reply[end if start is None else start : mark.start()].strip())
+                start, end = None, mark.end()
+            elif start is None and mark[0] == tags.open:
+                start = mark.end()
+            elif start is None:
+                break
+        if start is not None:
+            return Parts(reply[start:].strip(), None)
+        answer = _without_header(reply[end:])
         # Blank lines go, but code that continues the prompt needs its first line's indentation.
-        return Parts(reasoning.strip(), _BLANK_START.sub("", answer))
+        return Parts(blocks[0], _BLANK_START.sub("", answer)) if blocks else Parts(None, answer)
 
     def find_stop(self, reply: str, stop: str, start: int = 0) -> int:
         """Find a stop string outside the reasoning, from `start` on. Returns -1 if there is none."""
@@ -121,7 +130,7 @@ class Reasoning:
         start = reply.lstrip()
         opening = (tags for tags in (*self.own_tags, *KNOWN_TAGS) if start.startswith(tags.open))
         within = (tags for tags in self.own_tags if tags.open in reply or tags.close in reply)
-        return next(opening, None) or next(within, None)
+        return next(opening, None) or next(within, None) or (THINK if THINK.close in reply else None)
 
 
 def _without_header(answer: str) -> str:

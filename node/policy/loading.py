@@ -16,7 +16,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from ...swarm.shards import ShardStore
 from ..errors import NodeError, Transient, describe
@@ -166,8 +166,8 @@ def _read_pretrained(source: str, dtype: torch.dtype = torch.bfloat16, **options
 @torch.no_grad()
 def _keep_light_fine_tune(policy: Policy, source: str, **options: Any) -> bool:
     """Round again, stochastically, each tensor that is a light fine-tune. Returns whether any was."""
-    folder = Path(source) if Path(source).is_dir() else Path(_cached_snapshot(source))
-    if not any(map(_has_wider_values, folder.glob("*.safetensors"))):
+    folder = Path(str(cached_file(source, "config.json", local_files_only=True))).parent
+    if not any(map(_holds_a_light_fine_tune, folder.glob("*.safetensors"))):
         return False
     unrounded = _read_pretrained(source, torch.float32, **options).tensors
     fine_tuned = [name for name, values in unrounded.items() if is_light_fine_tune(values)]
@@ -176,11 +176,12 @@ def _keep_light_fine_tune(policy: Policy, source: str, **options: Any) -> bool:
     return bool(fine_tuned)
 
 
-def _has_wider_values(path: Path) -> bool:
-    """Whether a file has a matrix with more digits than bfloat16. Its config may say otherwise."""
+def _holds_a_light_fine_tune(path: Path) -> bool:
+    """Look at a file's tensors one by one, since loading a whole model in float32 takes much memory."""
     with safe_open(path, "pt") as file:
-        tensors = map(file.get_slice, file.keys())
-        return any(tensor.get_dtype() in ("F16", "F32") and len(tensor.get_shape()) > 1 for tensor in tensors)
+        names = file.keys()
+        wide = (name for name in names if file.get_slice(name).get_dtype() in ("F16", "F32"))
+        return any(is_light_fine_tune(file.get_tensor(name).float()) for name in wide)
 
 
 def _with_adapter(

@@ -45,7 +45,7 @@ class SavedAdapter:
             config = json.loads(Path(str(cached_file(source, "adapter_config.json"))).read_bytes())
             tensors = load_file(str(cached_file(source, "adapter_model.safetensors")))
             unsupported = _unsupported(config, tensors)
-            rank, alpha = (1, 1.0) if unsupported else (int(config["r"]), float(config["lora_alpha"]))
+            rank, alpha = int(config.get("r", 8)), float(config.get("lora_alpha", 8))  # peft's defaults.
         except Exception as error:  # The hub's client and safetensors raise many kinds.
             is_the_hubs = isinstance(error, OSError) and not folder.is_dir()
             raise (Transient if is_the_hubs else NodeError)(
@@ -102,7 +102,8 @@ class SavedAdapter:
             raise self._of_another_model(f"it adapts {strays[0]}")
         endings = {layer.rpartition(".")[2] for layer in layers}
         matching = sum(name.rpartition(".")[2] in endings for name in modules)
-        return tuple(layers if matching > len(layers) <= MAX_TARGETS else sorted(endings))
+        takes_in_others = matching > len(layers)
+        return tuple(layers if takes_in_others and len(layers) <= MAX_TARGETS else sorted(endings))
 
     def _of_another_model(self, why: str) -> NodeError:
         return NodeError(

@@ -1,9 +1,10 @@
 """Which version is meant, and which is the best. Scores are compared only if they came from one exam."""
 
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Literal
+from typing import Literal, Self
 
 from ...swarm.errors import BadMessage
 from ..errors import NodeError
@@ -25,10 +26,18 @@ class Score:
     """Counts the amendments before it that changed what a held-out score means."""
     floor: float
     unscored: int
+    unscored_share: float
+
+    def with_floor(self, floor: float) -> Self:
+        """Count the unscored samples as another reward."""
+        return replace(self, reward=self.reward + self.unscored_share * (floor - self.floor), floor=floor)
 
 
 def held_out_scores(run: Run) -> list[Score]:
-    """In the order of their steps."""
+    """List them in the order of their steps.
+
+    An unscored sample counts as the lowest reward of any comparable evaluation, a later one included.
+    """
     scores: list[Score] = []
     terms = scored_under = _exam_terms(run.manifest.recipe)
     exam = 0
@@ -38,27 +47,34 @@ def held_out_scores(run: Run) -> list[Score]:
         if "eval_reward" in commit.metrics:
             exam, scored_under = exam + (terms != scored_under), terms
             scores.append(_score_of(run, commit, exam))
-    return scores
+    floors = defaultdict[int, float](float)
+    for score in scores:
+        floors[score.exam] = min(floors[score.exam], score.floor)
+    return [score.with_floor(floors[score.exam]) for score in scores]
 
 
 def _score_of(run: Run, commit: Commit, exam: int) -> Score:
     step, metrics = commit.step, commit.metrics
     if "eval_scored" in metrics:
         unscored = int(metrics.get("eval_tasks", 0) - metrics["eval_scored"])
-        return Score(step, metrics["eval_reward"], exam, metrics.get(EVAL_FLOOR, 0.0), unscored)
+        share = unscored / max(metrics.get("eval_tasks", 0), 1)
+        return Score(step, metrics["eval_reward"], exam, metrics.get(EVAL_FLOOR, 0.0), unscored, share)
     # Version 0.1 left unscored samples out of the mean. Where this node has the samples, they count again.
     with suppress(OSError, BadMessage):
         if (saved := Exams(run.path).load(step)).reward == metrics["eval_reward"]:
             rewards = [sample.reward for sample in saved.samples]
-            floor = floor_of(rewards)
-            return Score(step, mean_reward(rewards, floor) or 0.0, exam, floor, rewards.count(None))
-    return Score(step, metrics["eval_reward"], exam, 0.0, 0)
+            floor, unscored = floor_of(rewards), rewards.count(None)
+            return Score(
+                step, mean_reward(rewards, floor) or 0.0, exam, floor, unscored, unscored / len(rewards)
+            )
+    return Score(step, metrics["eval_reward"], exam, floor=0.0, unscored=0, unscored_share=0.0)
 
 
 def best_step(run: Run, until: int) -> int | None:
     """Of the steps up to `until`, by the last exam that any of them sat; of equals, the latest.
 
-    So the best only ever gives way to a newer step, and a trainer need keep no other old one.
+    So a trainer need keep no other old step: the best gives way only to a newer one, unless a lower reward
+    than any before lowers the score of a best that had unscored samples.
     """
     scores = ((each.exam, each.reward, each.step) for each in held_out_scores(run) if each.step <= until)
     return best[2] if (best := max(scores, default=None)) else None

@@ -102,7 +102,7 @@ def _read_message(given: dict[str, Any]) -> dict[str, Any]:
 def _text_of_part(part: Any) -> str:
     if isinstance(part, str):
         return part
-    kind = part.get("type") or "text" if isinstance(part, dict) else type(part).__name__
+    kind = (part.get("type") or "text") if isinstance(part, dict) else type(part).__name__
     if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
         raise BadRow(f'has a part of the type "{str(kind)[:40]}" with no text. A prompt is text alone.')
     return part["text"]

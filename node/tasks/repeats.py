@@ -1,14 +1,21 @@
 """Recognising one task in different rows, so that a held-out task is never trained on."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from .task import SYSTEM_ROLES, Chat, rank
+from .task import SYSTEM_ROLES, Chat, as_chat, rank, with_system
 
-_MOST_PERSONAS = 8
-"""So many system messages for each question never make the system message the task."""
+_FEW_SYSTEMS, _MANY_SYSTEMS = 8, 64
+"""For one question: so few system messages are always variants of one task, and more than many never are."""
+
+_USER_TURN = re.compile(
+    r"(?s)(?:<\|im_start\|>user(?:<\|im_sep\|>)?|user<\|(?:end_header_id|message)\|>|<\|user\|>|<\|turn>user"
+    r"|<start_of_turn>user|\[INST\]|<\uff5cUser\uff5c>)(.*?)(?=<[|\uff5c]|<turn\|>|<end_of_turn>|\[/INST\]|\Z)"
+)
+"""What the user says in a prompt that a usual chat template has rendered."""
 
 
 class Hashes(NamedTuple):
@@ -25,43 +32,62 @@ class Hashes(NamedTuple):
     def of(cls, prompt: str | Chat, system: str | None, cells: Sequence[str] | None) -> Self:
         """`cells` are the values that `tasks.prompt` put into its template, if it is one."""
         as_given = rank(prompt)
-        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if cells is None:
-            cells = [message["content"] for message in chat if message["role"] not in SYSTEM_ROLES]
+        if cells is not None:
+            texts = sorted(cells)
+        elif isinstance(prompt, str):
+            is_rendered = prompt.startswith(("<", "["))
+            texts = (is_rendered and _USER_TURN.findall(prompt)) or [prompt]
         else:
-            cells = sorted(cells)
-        asked = " ".join(" ".join(cells).split())
+            texts = [message["content"] for message in prompt if message["role"] not in SYSTEM_ROLES]
+        asked = " ".join(" ".join(texts).split())
         question = as_given if asked == prompt else rank(asked)
-        if system and chat[0]["role"] not in SYSTEM_ROLES:
-            return cls(as_given, question, rank([{"content": system}, *chat]))
-        return cls(as_given, question, as_given)
+        return cls(as_given, question, rank(with_system(as_chat(prompt), system)) if system else as_given)
 
 
 class HashTable:
-    """The hashes of a source's rows, or of a sample of them."""
+    """The hashes of a source's rows, or of a sample of them.
+
+    A row's identity is its question. But a fixed question such as "Summarise it" may follow a different
+    document in each system message. The identity of such a row includes its system message.
+    """
 
     def __init__(self, hashes: Sequence[int] | Sequence[Hashes]) -> None:
         self.rows = np.asarray(hashes, np.uint64).reshape(-1, len(Hashes._fields))
-        prompts, questions, with_system = self.rows.T
-        self.system_is_task = _is_mostly_system(questions, with_system)
-        """Whether the system messages tell its tasks apart, as documents do before a fixed "Summarise it"."""
-        self.order = with_system if self.system_is_task else prompts
+        prompts, questions, whole = self.rows.T
+        self._fixed_questions = _fixed_questions(questions, whole)
+        is_fixed = _is_in(questions, self._fixed_questions)
+        self.order = np.where(is_fixed, whole, prompts) if is_fixed.any() else prompts
         """Rows are held out from the lowest of these upward."""
 
-    def identity(self, hashes: Hashes) -> int:
-        return hashes.with_system if self.system_is_task else hashes.question
+    def identities(self, rows: np.ndarray) -> np.ndarray:
+        """Give the identity of each of some rows of hashes."""
+        _, questions, whole = rows.T
+        return np.where(_is_in(questions, self._fixed_questions), whole, questions)
+
+    def identity(self, hashes: Hashes | np.ndarray) -> int:
+        if not len(self._fixed_questions):  # As in most sources, whose every row is read before launch.
+            return int(Hashes(*hashes).question)
+        return int(self.identities(np.array([hashes], np.uint64))[0])
 
     def are_among(self, rows: np.ndarray, barred: np.ndarray) -> np.ndarray:
         """For each of some rows of hashes, whether it repeats a task that has a hash in `barred`, sorted."""
-        telling = rows[:, -1:] if self.system_is_task else rows
-        is_barred = np.zeros(len(rows), bool)
-        for column in telling.T if len(barred) else ():
-            is_barred |= barred.take(barred.searchsorted(column), mode="clip") == column
-        return is_barred
+        prompts, questions, whole = rows.T
+        is_asked = _is_in(prompts, barred) | _is_in(questions, barred)
+        return _is_in(whole, barred) | (is_asked & ~_is_in(questions, self._fixed_questions))
 
 
-def _is_mostly_system(questions: np.ndarray, with_system: np.ndarray) -> bool:
-    """Whether a question has more system messages, on average, than there are questions."""
-    count = len(np.unique(questions))
-    least = count * max(count, _MOST_PERSONAS)
-    return len(with_system) > least and len(np.unique(with_system)) > least
+def _fixed_questions(questions: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """Find the questions that have more system messages than there are questions, or very many."""
+    distinct, repeats = np.unique(questions, return_counts=True)
+    most = min(max(len(distinct), _FEW_SYSTEMS), _MANY_SYSTEMS)
+    is_frequent = _is_in(questions, distinct[repeats > most])
+    _, first_rows = np.unique(whole[is_frequent], return_index=True)
+    frequent, systems = np.unique(questions[is_frequent][first_rows], return_counts=True)
+    return frequent[systems > most]
+
+
+def _is_in(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """np.isin, without its copies of a million values."""
+    if not len(ascending):
+        return np.zeros(len(values), bool)
+    return ascending.take(ascending.searchsorted(values), mode="clip") == values

@@ -85,7 +85,7 @@ class ReplyReader:
             count = bisect.bisect_left(range(count), True, key=lambda size: stop_within(size) is not None)
             rollout, end, stop_token = rollout.model_copy(update={"cut": count}), stop_within(count), ""
         text = (opened + self.decode(ids[:count]))[:end]
-        reasoning, answer = self._reasoning.split(text)
+        reasoning, answer = self._reasoning.split(text, self.call_format.marker)
         tokens = None
         if reasoning is not None:
             tokens = len(self.encode(answer or "")) + (1 if stop_token else 0)

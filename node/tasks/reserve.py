@@ -1,6 +1,8 @@
 """The tasks that are set aside for evaluation."""
 
+import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -48,12 +50,26 @@ class Reserve:
                 f"eval.tasks holds out {count} tasks, and {spool.name} has only {len(distinct)} different "
                 "prompts, which leaves none to train on. Lower eval.tasks."
             )
-        return cls([spool[index] for index in distinct[:count]], spool.hashes.rows[distinct[:count]])
+        chosen = _of_few_questions(distinct, spool.hashes.identities(spool.hashes.rows)[distinct], count)
+        return cls([spool[index] for index in chosen], spool.hashes.rows[chosen])
 
     @classmethod
     def whole(cls, spool: Spool, quota: Quota) -> Self:
         chosen = spool.distinct()[: quota.count]
         return cls([spool[index] for index in chosen], spool.hashes.rows, spool.digest, spool)
+
+
+def _of_few_questions(rows: np.ndarray, identities: np.ndarray, count: int) -> np.ndarray:
+    """Take the first rows, but of only so many questions as cost training about a tenth of its rows.
+
+    A question that is held out takes with it the rows that ask it under other system messages.
+    """
+    questions = list(dict.fromkeys(identities[:count].tolist()))
+    is_repeat = np.isin(identities, np.array(questions, np.uint64))
+    sizes = Counter(identities[is_repeat].tolist())
+    lost = list(itertools.accumulate(sizes[question] for question in questions))
+    kept = questions[: bisect.bisect_left(lost, max(count, len(rows) // 10)) + 1]
+    return rows[np.isin(identities, np.array(kept, np.uint64))][:count]
 
 
 class Listing:

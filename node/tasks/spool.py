@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import NodeError, Transient
 from .columns import BadRow
-from .repeats import Hashes, HashTable
+from .repeats import HashTable
 from .task import MAX_DEPTH, MAX_ROW, Rows, Task
 from .wording import Wording
 
@@ -64,7 +64,7 @@ class Spool:
     def __getitem__(self, index: int) -> Task:
         start, end = self._ends[index], self._ends[index + 1]
         number, prompt, columns, inputs = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        identity = self.hashes.identity(Hashes(*self.hashes.rows[index].tolist()))
+        identity = self.hashes.identity(self.hashes.rows[index])
         return Task(f"{self.name}, row {number}", prompt, columns, template_inputs=inputs, identity=identity)
 
     def __iter__(self) -> Iterator[Task]:

@@ -18,7 +18,7 @@ class Table(Source):
         if not len(self._training):
             raise NodeError(
                 f"Every prompt of {spool.name} is also in tasks.held_out, which leaves none to train on. "
-                "Name other tasks there, or remove it."
+                "Name other tasks there, or remove it. A system message makes no difference to a prompt."
                 if reserve.digest
                 else f"Every question of {spool.name} is held out, under one system message or another, "
                 "which leaves none to train on. Lower eval.tasks."

@@ -62,6 +62,17 @@ class Source(Protocol):
         ...
 
 
+def as_chat(prompt: str | Chat) -> Chat:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def with_system(chat: Chat, system: str | None) -> Chat:
+    """Put a system message before a chat that has none."""
+    if not system or chat[0]["role"] in SYSTEM_ROLES:
+        return chat
+    return [{"role": "system", "content": system}, *chat]
+
+
 def rank(prompt: str | Chat) -> int:
     """A 64-bit hash of the words alone, so that a question is the same as text and as a user's message."""
     words = prompt.strip() if isinstance(prompt, str) else "\0".join(m["content"].strip() for m in prompt)

@@ -14,10 +14,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ..errors import NodeError, describe
-from ..reasoning import Reasoning, Tags
+from ..reasoning import THINK, Reasoning, Tags
 from ..run.settings import Handling
 from .episodes.calls import Call, CallFormat, JsonCalls, NativeCalls, formats_for, instructions
-from .task import SYSTEM_ROLES, Chat, Schema, Task
+from .task import SYSTEM_ROLES, Chat, Schema, Task, as_chat, with_system
 
 _MARK = "THE-REPLY-GOES-HERE"
 _QUESTION = {"role": "user", "content": "THE-QUESTION"}
@@ -60,8 +60,8 @@ class Template:
 
     def opening_text(self, task: Task) -> str:
         inputs, tools = task.template_inputs, self.tools_of(task)
-        system = (inputs and inputs.system) or self._system
-        chat = _as_chat(task.prompt)
+        system = self._system_of(task)
+        chat = as_chat(task.prompt)
         if self.is_rendered(task):
             if system or tools or (inputs and inputs.kwargs) or self._kwargs:
                 raise NodeError(
@@ -74,8 +74,7 @@ class Template:
         has_bos = bool(self._bos) and chat[0]["content"].startswith(self._bos)
         if has_bos:
             chat = [chat[0] | {"content": chat[0]["content"].removeprefix(self._bos)}, *chat[1:]]
-        if system and chat[0]["role"] not in SYSTEM_ROLES:
-            chat = [{"role": "system", "content": system}, *chat]
+        chat = with_system(chat, system)
         if tools and not self._takes_tools:
             chat, tools = self._instructed(chat, tools), []
         if any("tool_calls" in message for message in chat) and not self._written_call:
@@ -85,7 +84,7 @@ class Template:
 
     def is_rendered(self, task: Task) -> bool:
         """Whether a prompt has been through the template already. Raises NodeError if through another."""
-        chat = _as_chat(task.prompt)
+        chat = as_chat(task.prompt)
         if not self._is_chat or len(chat) > 1:
             return False
         text, turn = chat[0]["content"], self._frame[1]
@@ -102,10 +101,7 @@ class Template:
         """Raise NodeError if the template leaves out the task's system message, or another of some role."""
         if not self._is_chat or self.is_rendered(task):
             return
-        chat = _as_chat(task.prompt)
-        inputs = task.template_inputs
-        if ((inputs and inputs.system) or self._system) and chat[0]["role"] not in SYSTEM_ROLES:
-            chat = [_SYSTEM, *chat]
+        chat = with_system(as_chat(task.prompt), self._system_of(task))
         marked = [message | {"content": f"<{_MARK}-{number}>"} for number, message in enumerate(chat)]
         text = self._render(marked, self.tools_of(task) if self._takes_tools else None, {})
         for number, message in enumerate(chat):
@@ -143,7 +139,7 @@ class Template:
 
     def opened_reasoning(self, task: Task) -> str:
         """Return the start of a block of reasoning that the task's prompt leaves open, or nothing."""
-        text, last = self.opening_text(task), _as_chat(task.prompt)[-1]
+        text, last = self.opening_text(task), as_chat(task.prompt)[-1]
         if last["role"] == "assistant":
             turn_start = text.rfind(last["content"].strip())
         else:
@@ -210,11 +206,10 @@ class Template:
         """What the template puts before a question, and what it puts between that and any reasoning."""
         with suppress(NodeError):
             before, _, after = self._render([_QUESTION], None, {}).partition(_QUESTION["content"])
-            for tags in self.reasoning.own_tags:
+            for tags in (*self.reasoning.own_tags, THINK):
                 after = after.partition(tags.open)[0]
-                after = (
-                    after.partition(tags.close)[0] or after
-                )  # gpt-oss ends a question as it ends reasoning.
+                # gpt-oss ends a question with the tag that ends its reasoning.
+                after = after.partition(tags.close)[0] or after
             return before, after.rstrip()
         return "", ""
 
@@ -225,6 +220,9 @@ class Template:
         with suppress(NodeError):
             starts.append(self._render([_SYSTEM, _QUESTION], None, {}).partition(_SYSTEM["content"])[0])
         return tuple(start.removeprefix(self._bos).lstrip()[:8] for start in starts)
+
+    def _system_of(self, task: Task) -> str | None:
+        return (task.template_inputs and task.template_inputs.system) or self._system
 
     def _after_calls(
         self, format_: CallFormat, results: Chat, tools: list[Schema], kwargs: dict[str, Any]
@@ -276,10 +274,6 @@ class Template:
     def _defused(self, text: str) -> str:
         """An observation may quote a stranger. A zero-width space keeps a control token in it mere text."""
         return self._controls.sub(lambda found: f"{found[0]}\u200b", text)
-
-
-def _as_chat(prompt: str | Chat) -> Chat:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 @lru_cache(maxsize=64)

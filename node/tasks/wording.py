@@ -1,5 +1,6 @@
 """Finding the prompt, the answer and the chat template's inputs in a row."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -171,4 +172,7 @@ def _template_inputs(row: dict[str, Any], names: dict[str, str], prompt: str | C
 
 
 def _is_blank(cell: Any) -> bool:
+    """pandas writes an empty cell as NaN."""
+    if isinstance(cell, float):
+        return math.isnan(cell)
     return cell is None or (isinstance(cell, str) and not cell.strip())

@@ -79,6 +79,10 @@ def test_a_rows_system_tools_and_kwargs_reach_the_template_from_any_kind_of_file
     ]
 
 
+def test_a_cell_that_pandas_left_empty_adds_nothing():
+    assert rendered([{"question": "Q", "system": float("nan"), "tools": float("nan")}]) == rendered(["Q"])
+
+
 def test_a_template_without_tools_is_told_of_a_rows_in_words():
     [text] = rendered([{"question": "Q", "tools": json.dumps([ADD["function"]])}])
     assert text.startswith("<s>s:You have these tools:\n" + json.dumps(ADD["function"]))

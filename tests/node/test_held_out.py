@@ -28,6 +28,9 @@ SPELLINGS = {
     "a developer's": lambda question: {"prompt": chat(question, "Be brief.", "developer")},
     "a column": lambda question: {"question": question, "system": "Be short."},
     "other spacing": lambda question: {"prompt": chat(question.replace(" ", "\r\n"), "Be brief.")},
+    "rendered": lambda question: {
+        "prompt": f"<|im_start|>system\nHi<|im_end|>\n<|im_start|>user\n{question}<|im_end|>"
+    },
     "ShareGPT": lambda question: {
         "conversations": [{"from": "system", "value": "Hi."}, {"from": "human", "value": question}]
     },
@@ -51,6 +54,25 @@ def test_a_question_is_held_out_with_all_of_its_system_messages():
     held_out = {task.prompt[-1]["content"] for task in source.held_out}
     trained = {prompt[-1]["content"] for prompt in stream(source, source.size)}
     assert len(held_out | trained) == 40 and not held_out & trained
+
+
+@pytest.mark.parametrize(
+    ("rows", "held_out", "trained"),
+    [
+        ([chat(f"Q{number}", f"Document {text}") for number in range(50) for text in range(50)], 128, 2250),
+        ([chat(f"Q{number}", f"Document {text}") for number in range(20) for text in range(20)], 40, 360),
+        (
+            [*(chat("Summarise it.", f"Document {text}") for text in range(900)), *map(str, range(100))],
+            100,
+            900,
+        ),
+    ],
+    ids=["50 by 50", "20 by 20", "one fixed question among others"],
+)
+def test_questions_with_many_system_messages_cost_training_about_a_tenth_of_its_rows(rows, held_out, trained):
+    source = opened(None, "rows", {"rows": rows})
+    assert (len(source.held_out), source.size) == (held_out, trained)
+    assert not {task.identity for task in source.held_out} & {source.at(n).identity for n in range(trained)}
 
 
 def documents(seed):
@@ -172,6 +194,16 @@ def test_an_earlier_evaluations_lowest_reward_still_holds(tmp_path, model_folder
     machine = Machine(run_file, tmp_path / "home")
     commit(machine.run, metrics={"eval_reward": -5, "eval_tasks": 4, "eval_scored": 4, "eval_floor": -9})
     assert examine(machine.run, machine.subject, 0, Activity())["eval_floor"] == -9
+
+
+def test_a_version_that_failed_often_is_not_the_best_once_lower_rewards_are_known(tmp_path, model_folder):
+    run = Machine(write_run(tmp_path, model_folder), tmp_path / "home").run
+    commit(run, metrics={"eval_reward": -0.1, "eval_tasks": 16, "eval_scored": 4, "eval_floor": -0.1})
+    commit(run, metrics={"eval_reward": -0.5, "eval_tasks": 16, "eval_scored": 16, "eval_floor": -2})
+    assert [score.reward for score in held_out_scores(run)] == pytest.approx(
+        [(4 * -0.1 + 12 * -2) / 16, -0.5]
+    )
+    assert resolve_step(run, "best") == 2
 
 
 def test_a_score_that_was_stored_without_its_failures_is_ranked_with_them(tmp_path, model_folder):

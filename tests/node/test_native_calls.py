@@ -149,8 +149,30 @@ def test_a_call_as_the_template_writes_it_is_run_and_its_result_is_shown_as_the_
             '{"type": "function", "name": "rows", "parameters": {"table": "empty"}}<|eot_id|>',
             ["[]"],
         ),
+        (
+            "qwen3",
+            '<think>Hm.</think><tool_call>{"name": "route", "arguments": {"city": "</think> <think>"}}'
+            "</tool_call><|im_end|>",
+            ["</think> <think>|1||[]|False"],
+        ),
+        ("qwen2_5", '<tool_call>{"name": "rows"}</tool_call><|im_end|>', ["Error: table: Field required"]),
+        (
+            "lfm2_2_5",
+            "<|tool_call_start|>[route(city='a\nb')]<|tool_call_end|><|im_end|>",
+            ["a\nb|1||[]|False"],
+        ),
     ],
-    ids=["gpt-oss as sampled", "the first LFM2", "OLMo 3", "indentation", "Gemma 4", "Llama"],
+    ids=[
+        "gpt-oss",
+        "LFM2",
+        "OLMo 3",
+        "indentation",
+        "Gemma 4",
+        "Llama",
+        "tags",
+        "no arguments",
+        "line breaks",
+    ],
 )
 def test_calls_that_models_write_unlike_their_templates_are_run(stage, name, said, results):
     tokenizer = stage.use(tokenizer_of(name, end_of(name)))

@@ -34,7 +34,7 @@ def scored(replies, rewards="builtin:number", tokenizer=None, row=SUM, tasks=Non
         ("Well. <think>4</think> 7", "4", "7"),
         ("<think>4</think>5<think>6</think>7", "4", "7"),
         ("<think>It is 7", "It is 7", None),
-        ("<think>4</think>7<think>or", "4</think>7<think>or", None),
+        ("<think>4</think>7<think>or", "or", None),
         ("<think>7</think>", "7", ""),
         ("<think>4</think>\n    return 7", "4", "    return 7"),
         ("<reasoning>4</reasoning>\n<answer>7</answer>", "4", "<answer>7</answer>"),
@@ -44,6 +44,11 @@ def scored(replies, rewards="builtin:number", tokenizer=None, row=SUM, tasks=Non
 )
 def test_a_reply_is_divided_into_its_reasoning_and_its_answer(reply, reasoning, answer):
     assert Reasoning().split(reply) == (reasoning, answer)
+
+
+def test_a_model_without_tags_of_its_own_may_mention_one():
+    assert Reasoning(()).split("Write <think> first.") == (None, "Write <think> first.")
+    assert Reasoning(()).split("Well. <think>4</think>7") == ("4", "7")
 
 
 @pytest.mark.parametrize("special_tags", [True, False])

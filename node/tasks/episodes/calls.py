@@ -20,6 +20,7 @@ _MAX_TRIES = 64
 
 _JSON_START = re.compile(r'\{\s*"(name|arguments|parameters|type|id)"\s*:')
 _JSON_WRAPPING = re.compile(r"</?tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]\s*\[[\s,]*\]")
+_STRING = re.compile(r"""(?s)'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""")
 _TAG = "<tool_call>"
 _JSON_FORM = f'{_TAG}{{"name": NAME, "arguments": {{...}}}}</tool_call>'
 
@@ -53,6 +54,11 @@ class CallFormat(Protocol):
         ...
 
     @property
+    def marker(self) -> str:
+        """What a call begins with, if that is known."""
+        ...
+
+    @property
     def reasoning_key(self) -> str:
         """Under which the family's messages hold their reasoning."""
         ...
@@ -70,6 +76,7 @@ class JsonCalls:
     """A JSON object with a name and arguments, anywhere in the reply: Llama's form, and the one we teach."""
 
     form = _JSON_FORM
+    marker = '{"name"'
     reasoning_key = "reasoning_content"
 
     def find(self, answer: str, tools: Sequence[Schema], stop: str = "") -> Found:
@@ -100,7 +107,6 @@ class NativeCalls:
     calls_field: dict[str, Any]
     """The field `tool_calls` of a response template."""
     marker: str = ""
-    """What every attempt at a call contains."""
     form: str = "the instructions show"
     reasoning_key: str = "reasoning_content"
     content_field: dict[str, Any] = field(default_factory=dict)
@@ -117,7 +123,9 @@ class NativeCalls:
             template = {"start_anchor": "\0", "fields": fields}
             message = parse_response(answer + stop, template, prefix="", tools=[*tools])
             blocks = _flat(message.get("tool_calls", []))
-            calls = [_call_of(call.get("function", call)) for call in _flat([*map(self.read_block, blocks)])]
+            parsed = _flat([self.read_block(block) for block in blocks])
+            # A call of a tool without parameters may leave its arguments out.
+            calls = [_call_of({"parameters": {}} | call.get("function", call)) for call in parsed]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return Found([], answer, is_malformed=True)
         if not calls or None in calls:
@@ -127,7 +135,8 @@ class NativeCalls:
         return Found(calls, content if content.strip() else "")
 
     def is_marker(self, token: str) -> bool:
-        return token in json.dumps(self.calls_field, ensure_ascii=False).replace("\\", "") + self.form
+        patterns = json.dumps(self.calls_field, ensure_ascii=False)
+        return token in patterns.replace("\\", "")  # Without the patterns' escapes, as in <\|call\|>.
 
     def end_of_call(self, text: str, inside: int) -> int:
         """Find where the call around a place ends, in a chat that a template has rendered. Else -1."""
@@ -161,7 +170,7 @@ def _python_calls(block: str) -> list[dict[str, Any]]:
     transformers has a parser for the list alone, and only in versions that vLLM 0.33 does not allow.
     """
     try:
-        lines: list[Any] = ast.parse(block.strip()).body
+        lines: list[Any] = ast.parse(_STRING.sub(_on_one_line, block.strip())).body
     except (SyntaxError, MemoryError) as error:
         raise ValueError(error) from None
     calls = [call for line in lines for call in getattr(line.value, "elts", [line.value])]
@@ -174,6 +183,11 @@ def _python_calls(block: str) -> list[dict[str, Any]]:
         }
         for call in calls
     ]
+
+
+def _on_one_line(string: re.Match[str]) -> str:
+    """LFM2.5's first templates leave a string's line breaks as they are."""
+    return string[0].replace("\n", "\\n")
 
 
 def _literal(node: ast.expr) -> Any:
@@ -194,8 +208,8 @@ def _literal(node: ast.expr) -> Any:
 
 _VERBATIM = {"name": "text", "args": {"strip": False}}
 _HARMONY_CALL = (
-    r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[\w.-]+)"
-    r"(?:<\|channel\|>\w+)? ?(?:<\|constrain\|>)?\w*<\|message\|>"
+    r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[\w.-]++)"
+    r"(?:<\|channel\|>\w++)? ?(?:<\|constrain\|>)?\w*+<\|message\|>"
 )
 
 NATIVE_FORMATS = {
@@ -213,7 +227,8 @@ NATIVE_FORMATS = {
                 r"<tool_call>\s*<function=(?P<name>[^<>\n]+)>",
                 "</tool_call>",
                 "xml-inline",
-                tag_pattern=r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+                tag_pattern=r"<parameter=(?P<key>[^<>\n]+)>\n?"
+                r"(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>",
                 value_parser=_VERBATIM,
             )
         ),
@@ -226,7 +241,8 @@ NATIVE_FORMATS = {
                 r"<tool_call>\s*(?P<name>[\w.-]+)(?=\s*<)",
                 "</tool_call>",
                 "xml-inline",
-                tag_pattern=r"<arg_key>(?P<key>[^<>]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+                tag_pattern=r"<arg_key>(?P<key>[^<>]+)</arg_key>\s*<arg_value>"
+                r"(?P<value>(?:(?!<arg_key>).)*?)</arg_value>",
                 value_parser=_VERBATIM,
             )
         ),

@@ -84,11 +84,13 @@ class Director:
         observations: Chat = []
         results: Chat = []
         if has_called and not is_last:  # In the last turn, nobody would read the results.
-            dice = derive(task.origin, sample, len(segments))
-            outcomes = self._call(lane, task.source, found, dice, reader.call_format.form)
+            seed = derive(task.origin, sample, len(segments))
+            outcomes = self._call(lane, task.source, found, seed, reader.call_format.form)
             episode = self._counted(episode, [result for _, result in outcomes])
             observations = [_observation(name, result) for name, result in outcomes]
-            results = [_as_in_trl(name, result) for name, result in outcomes if not found.is_malformed]
+            results = [
+                _message_for_rewards(name, result) for name, result in outcomes if not found.is_malformed
+            ]
         elif cast.environment and not has_called:
             result = lane.step(task, sample, moves, answer)
             episode = _stepped(episode, result)
@@ -119,14 +121,14 @@ class Director:
         )
 
     def _call(
-        self, lane: Lane, source: str, found: Found, dice: bytes, form: str
+        self, lane: Lane, source: str, found: Found, seed: bytes, form: str
     ) -> list[tuple[str, Result]]:
         """Run a reply's calls. Returns each one's tool and result."""
         if found.is_malformed:
             return [("unknown", Result(f"write a call as {form}", has_failed=True))]
         outcomes = []
         for number, call in enumerate(found.calls):
-            result = lane.use(Use(source, call.name, call.arguments, derive(dice, number)))
+            result = lane.use(Use(source, call.name, call.arguments, derive(seed, number)))
             outcomes.append((call.name if call.name.isidentifier() else "unknown", result))
             if result.has_failed and self._limits.on_tool_failure == "end":
                 break
@@ -149,7 +151,7 @@ def _observation(tool: str, result: Result) -> dict[str, Any]:
     return {"role": "tool", "name": tool, "content": content}
 
 
-def _as_in_trl(tool: str, result: Result) -> dict[str, Any]:
+def _message_for_rewards(tool: str, result: Result) -> dict[str, Any]:
     """Give a tool's result as TRL's rewards read it."""
     content = result.text if result.for_rewards is None else result.for_rewards
     return {
