@@ -10,6 +10,10 @@ def box(text):
     return rf"So the result is $\boxed{{{text}}}$."
 
 
+def tag(text):
+    return f"<answer>{text}</answer>"
+
+
 FOR_BOTH = [
     # Marks.
     (
@@ -43,6 +47,77 @@ FOR_BOTH = [
     ("3 + 4 = 7 pens.\nSo 2 * 7 = 14.\n#### 14", ["14"], ["7"]),
     (r"We get $x = \boxed{12}$ after 3 steps.", ["It is 12."], ["3"]),
     ("First 3, then 4. The answer is 7.", ["7"], ["4"]),
+    # Headings.
+    (
+        "12",
+        [
+            "#### ✅ Final Answer:\n**12**",
+            "\\boxed{12}\n\n#### ✅ Check\n12-2=10",
+            "\\boxed{12}\n\n#### ✅ Checked in 2 ways",
+            "#### 🔹 Step 1: Cost\n3*4=12\n\nThe answer is 12.",
+            "#### 12 dollars\nIt took 2 steps.",
+            "#### **$12**\nIt took 2 steps.",
+        ],
+        ["#### 🔹 Step 12\nIt is 5.", "#### 12th day\nIt is 5.", "\\boxed{5}\n#### (a) Check 12"],
+    ),
+    (
+        "12",
+        [
+            f"{heading}\n3*4=12"
+            for heading in ("#### (a) Cost", "#### 1️⃣ Cost", "#### 2nd day", "  #### 1: Cost", "#### 第1步")
+        ],
+        ["#### Step 1 ####\n12 - 2 = 10"],
+    ),
+    # Sentences in a tag.
+    ("45", [tag("3 boxes cost $45."), tag("3个盒子花费45元")], [tag("45 boxes cost $3.")]),
+    ("5", [tag("Tom is older by 5 years, or 60 months.")], [tag("Tom is older by 5 years, or 6 years.")]),
+    (
+        "18",
+        [
+            tag("16 eggs minus 7 eggs is 9 eggs, so she makes 18 dollars."),
+            tag("She needs at least 18 boxes."),
+            tag("16 - 3 - 4 = 9 eggs\n9 * 2 = 18"),
+            tag("Total cost - $18"),
+            tag("1. She sells 9 eggs.\n2. She makes 18 dollars."),
+            tag("Whether by bus or train, the 2 trips cost $18."),
+            tag("He buys 216 cans, or 18 packs."),
+            tag("18 dollars (9 eggs at $2 each)"),
+        ],
+        [
+            tag("18 eggs minus 7 eggs is 11 eggs, so she makes 22 dollars."),
+            tag("It is 17 or 18."),
+            tag("It is 18 or 17."),
+            tag("She has 17 apples or 18 apples."),
+            tag("It is 17. Or maybe it is 18."),
+            tag("It is 17 (perhaps 18)."),
+            tag("17\n18"),
+        ],
+    ),
+    # A solution after "answer:".
+    (
+        "18",
+        [
+            "Here is my step-by-step answer:\n\n1. Janet has 16 eggs.\n2. She makes $18.",
+            "Answer: Janet has 16 eggs. She sells 9 for $18.",
+            "Answer: 16 - 7 = 9\n9 * 2 = 18",
+            "The answer is 2 times 9, which is 18.",
+        ],
+        ["Answer: Janet has 18 eggs. She sells 9.", "Answer: 18 eggs minus 7 eggs leaves 11 eggs."],
+    ),
+    ("1", ["The answer is 1."], ["Here is my answer:\n\n1. Janet has 16 eggs.\n2. She makes $18."]),
+    # Styles.
+    (
+        "18",
+        [box(r"\bf 18"), box(r"\pounds 18"), box(r"\underline{18}"), box(r"\textsf{18}")],
+        [box(r"\bf 8")],
+    ),
+    ("18", [box(r"18\,\rm km"), box(r"\color{red}{18}"), tag("*18*"), "#### <18>"], ["#### <18", "#### >18"]),
+    # Two numbers that are no range, choice or sum.
+    ("8", ["We round up 7.5 to 8 buses.", "Rounding 7.5 to 8."], ["We need around 7 to 8 buses."]),
+    ("2", ["730 days, or 2 years.", tag("730 days, or 2 years.")], ["1 year or 2 years", "1 or 2 years"]),
+    ("20", ["In 1 hour, 20 minutes are spent on ads."], ["It takes 1 hour, 20 minutes."]),
+    ("3", ["He needs 3 hundred-dollar bills."], ["It is a 3 million-dollar house."]),
+    ("50", ["It costs 50p.", "It costs 50c.", "It is R50", "There are 50 cc of water."], ["It costs 5p."]),
     # Signs.
     ("-6", ["结果是-6。", "结果是−6。", "答えは－６です", "结果是负6", "الناتج هو -٦"], ["结果是6。", "٦"]),
     (-2, ["7 - 9 = -2", "7-9=-2", "It is negative 2.", "It is **-2**.", box("- 2")], ["7 - 9 = 2", "4 - 2"]),
@@ -116,6 +191,7 @@ FOR_BOTH = [
 ]
 
 FOR_NUMBER = [
+    ("50", ["50p", "#### 50p", "R50", "50 cc"], ["#### 50q", "It is 50x."]),
     ("10", ["20-10", "#### 10\nor 3 days", "so...10"], ["ten", "9" * 5000, "10/0", ".10"]),
     (10, ["$10.00", "3 + 7 = 10", "20/2", "1e1"], ["10.5", "100", "= −10", "", "10 or 11", "1/10", "1,010"]),
     ("3", ["3rd", "3x faster"], [r"3\pi", "2^3", r"\frac{x}{3}", r"1\frac{1}{3}"]),
@@ -129,6 +205,9 @@ FOR_NUMBER = [
 ]
 
 FOR_MATH = [
+    ("3.5", [box("3{,}5"), tag("3,5")], [box("3,5"), box("x = 3,5")]),
+    ("2", [], [box("2p")]),
+    ("1", ["The answer is 1. It took 3 steps.", "**Answer:**\n1 egg\n\nIt took 3 steps."], []),
     ("8", [box("2^3"), box(r"\sqrt{64}"), r"After 3 steps we get $\sqrt{64}$."], [r"After 8 steps: $\pi$."]),
     ("5", ["The answer is 5. It took 3 steps."], ["The answer is 3. It took 5 steps."]),
     ("1e-20", [box(r"\frac{1}{10^{20}}")], [box(r"\frac{2}{10^{20}}"), box(r"\frac{1}{10^{21}}")]),

@@ -1,6 +1,7 @@
 """How `number` and `math` read replies and answers."""
 
 import json
+import re
 import time
 from fractions import Fraction
 
@@ -69,6 +70,14 @@ def test_gsm8ks_own_solutions_get_full_marks_and_nothing_when_off_by_one(gsm8k, 
     with open_scorer(f"builtin:{name}") as scorer:
         scorer.check(group.task for group in groups)
         assert [scores.rewards for scores in scorer.score(groups, STAGE)] == [[1, 1, 0, 0]] * 1319
+
+
+def test_a_solution_scores_the_same_in_a_tag_and_after_the_word_answer(gsm8k):
+    rows = [json.loads(line)["answer"].split("\n#### ") for line in gsm8k.read_text().splitlines()]
+    for wrapping in ("{}", "<answer>{}</answer>", "Answer: {}"):
+        cases = [(wrapping.format(re.sub("<<.*?>>", "", work)), cell) for work, cell in rows]
+        assert sum(score(*case) for case in cases) >= 1282  # The others do not end with their answer.
+        assert sum(compare(*case) is True for case in cases) >= 1282
 
 
 def test_a_completion_that_was_cut_off_gets_nothing():
@@ -147,7 +156,23 @@ def test_any_text_can_be_read(text):
 
 @pytest.mark.parametrize(
     "piece",
-    ["1", "111,", "1 ", " ", "1e9999,", "\\boxed{", "\\text{a", "<answer>", "#### a\n", "\\(", "$1", "²"],
+    [
+        *(
+            "1",
+            "111,",
+            "1 ",
+            " ",
+            "1e9999,",
+            "\\boxed{",
+            "\\text{a",
+            "<answer>",
+            "#### a\n",
+            "\\(",
+            "$1",
+            "²",
+        ),
+        *("#", "\n", "or it ", "answer: 1. ", "*"),
+    ],
 )
 def test_the_longest_reply_is_read_in_little_time(piece):
     filler = piece * (260_000 // len(piece))

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal, getcontext
 from typing import Any, NamedTuple
 
-from .marks import marked_answer
+from .marks import Mark, MarkKind, is_only_value, last_mark, marked_answer
 from .notation import bracket_periods, plain_characters, plain_notation
 from .numerals import find_numerals, period_of, repeating_decimal
 from .quantity import Quantity
@@ -14,6 +14,8 @@ from .reading import (
     Unreadable,
     agree,
     cell_text,
+    ends_with_choice,
+    holds_sentences,
     read_cell,
     read_last,
     read_marked,
@@ -33,6 +35,7 @@ _PLAIN_TAIL = re.compile(r"[ $.°)]*+(?:[a-z]{4,}+[ .]*+|[^\x00-\u052f]++[ .]*+)
 _VARIABLE_AT_END = re.compile(r"(?:\d|\} ?|/\d{1,9} )(?:mg|[a-zA-Z])(?:\^\{?\d\}?)?\$?\Z")
 _NOT_IN_FORMULA = re.compile(r"[\n$]|\\[(\[]|\\boxed|\b(?:[Ii][stn]|[Ss]o|[Ww]e|of|to)\b")
 _SENTENCE_END = re.compile(r"\. |\n")
+_NUMBERED_LIST = re.compile(r"[\s*]*+1[.)].*?\n[ *]*+2[.)]", re.DOTALL)
 _TIME = re.compile(r"(?<![\d:.])(\d\d?)(:[0-5]\d(?::[0-5]\d)?)(?![\d:]|\.\d)(?: ?([ap])\.?m\b\.?)?", re.I)
 
 _UNIT_NAMES = "|".join(re.escape(name) for name in UNITS if len(name) > 1 and name != "mg")  # A weight, m g.
@@ -92,7 +95,8 @@ class Comparison(NamedTuple):
 def compare(reply: str, cell: Any) -> bool | Comparison:
     """Whether a reply is right, or else the comparison that only math-verify can make."""
     answer = answer_text(cell)
-    marked = marked_answer(reply)
+    mark = last_mark(reply)
+    marked = mark.content if mark else None
     if marked is None and _is_bare_formula(reply):
         marked = _unwrapped(reply)
     if (same_time := _is_same_time(reply if marked is None else marked, answer)) is not None:
@@ -103,7 +107,10 @@ def compare(reply: str, cell: Any) -> bool | Comparison:
     if isinstance(expected, Unreadable) or are_both_equations:
         target = _for_parser(answer, answer, is_marked=True)
     else:
-        given = _number_in_prose(reply) if marked is None else _number_in_mark(marked)
+        if mark:
+            given = _number_in_mark(mark)
+        else:
+            given = _number_in_prose(reply) if marked is None else _number_in_formula(marked)
         if given is not Unreadable.FORMULA:
             return agree(given, expected)
         target = _as_box(expected[0])
@@ -174,18 +181,43 @@ def _number_in_answer(answer: str) -> Reading:
     return reading if has_only_unit else Unreadable.FORMULA
 
 
-def _number_in_mark(marked: str) -> Reading:
-    """The marked number. Whatever else a mark holds is a formula, for math-verify to read."""
-    reading = read_marked(marked)
-    is_formula = isinstance(reading, Unreadable) or re.search(r"\dk\b", marked)  # 2k is not 2,000 here.
-    return Unreadable.FORMULA if is_formula else reading
+def _number_in_mark(mark: Mark) -> Reading:
+    if mark.kind is MarkKind.TAG and holds_sentences(mark.content):
+        return Unreadable.COMPOUND if ends_with_choice(mark.content) else _number_in_prose(mark.content)
+    if mark.kind is MarkKind.BOX and _is_latex_list(mark.content):
+        return Unreadable.COMPOUND
+    return _number_in_formula(mark.content)
+
+
+def _number_in_formula(formula: str) -> Reading:
+    """The number that a formula is. Any other formula is for math-verify to read."""
+    reading = read_marked(formula)
+    has_variable = re.search(r"\d[kp]\b", formula)  # Here 2k is not 2,000, nor 2p two pence.
+    return Unreadable.FORMULA if isinstance(reading, Unreadable) or has_variable else reading
+
+
+def _is_latex_list(formula: str) -> bool:
+    """Whether a formula has a comma as in 3,5. LaTeX writes a decimal comma as 3{,}5."""
+    text = plain_notation(formula.replace("{,}", "."))
+    return "," in text and any(numeral.has_decimal_comma for numeral in find_numerals(text))
+
+
+def _stated_number(reply: str) -> Reading:
+    """The value after "the answer is" or "answer:". A solution may start with those words too."""
+    *before, after = ANSWER_PHRASE.split(reply)
+    if not before or _NUMBERED_LIST.match(after):
+        return Unreadable.NO_NUMBER
+    sentence, *rest = _SENTENCE_END.split(after.lstrip("* \t\r\n"), maxsplit=1)
+    if rest and re.search(r"\d", rest[0]):
+        is_answer = is_only_value(sentence) and len(find_numerals(plain_notation(sentence))) == 1
+    else:
+        is_answer = not holds_sentences(sentence)
+    return read_marked(sentence) if is_answer else Unreadable.NO_NUMBER
 
 
 def _number_in_prose(reply: str) -> Reading:
-    """The number after "the answer is", or in a formula at the end, or else the last number."""
-    *before, after = ANSWER_PHRASE.split(reply)
-    sentence = _SENTENCE_END.split(after.strip(), 1)[0]
-    if before and not isinstance(stated := read_marked(sentence), Unreadable):
+    """The value after "the answer is", or in a formula at the end, or else the last number."""
+    if not isinstance(stated := _stated_number(reply), Unreadable):
         return stated
     reading = read_last(reply)
     if reading is Unreadable.COMPOUND:

@@ -1,36 +1,67 @@
 """What a text marks as its answer, with `\\boxed{}`, `<answer>` or `####`."""
 
+import enum
 import re
 from typing import NamedTuple
 
 _BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox)\s*+\{)|\\boxed ++([^\s${}]++)|\\[\\{}]|[{}]")
 _OPENING_TAG = re.compile(r"<answer>", re.IGNORECASE)
 _CLOSING_TAG = re.compile(r"</answer>", re.IGNORECASE)
-_HEADING = re.compile(r"(?<![^\n])#{4,6} (?=[ *]*+(?:[^\W\d]|\d++[.)] ++\S).*+\n\s*+\S)")
-_STARTS_WITH_WORD = re.compile(r"[\s*]*+[^\W\d]{2}")
+_HASHED_LINE = re.compile(r"^[ \t]*+#{4,}+(.++)\n", re.MULTILINE)
+_COMMAND_OR_UNIT = re.compile(r"\\text\{[^{}]*+\}|\\[a-zA-Z]++|(?<=\d) [a-z/]++(?: per [a-z]++)?[.*]*+\Z")
+_TITLE = re.compile(
+    r"""
+    [a-zA-Z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f]{2}  # Step 1
+    | (?=[^\x00-\u052f]) [^\W\d_] (?!\Z)                # 第1步, but not 18个
+    | \A \** \d++ [.)] \ ++ \S                          # 1. x = 2
+    | \u20e3                                            # A digit on a keycap.
+    """,
+    re.VERBOSE,
+)
 _LAYOUT = re.compile(r"\\(?:text|q?quad|[()\[\],; ])|[\s${}()*]|\b[a-zA-Z](?:_\w)? ?=")
 _CONJUNCTION = re.compile(r"[,;/、，]?(?:and|or|或者?|和|или|oder|ou|o)?(?:maybe|perhaps|possibly)?")  # noqa: RUF001
 _MAX_CONJUNCTION = 60
 
 
-class _Mark(NamedTuple):
+class MarkKind(enum.Enum):
+    """How an answer is marked. A box holds LaTeX, and a tag may hold a whole solution."""
+
+    BOX = enum.auto()
+    TAG = enum.auto()
+    HASHES = enum.auto()
+
+
+class Mark(NamedTuple):
+    """A marked answer, and its place in the text."""
+
     start: int
     end: int
     content: str
+    kind: MarkKind = MarkKind.BOX
 
 
-def marked_answer(text: str) -> str | None:
-    """The content of the last mark, or None if the text has none. An empty mark is no mark.
+def last_mark(text: str) -> Mark | None:
+    """The last mark, or None if the text has none. An empty mark is no mark.
 
     Boxes with only "or", "and" or a comma between them are one answer, and are returned as a list.
     """
-    boxed = _last_boxes(text)
-    tagged = _last_tag(text)
+    marks = [mark for mark in (_last_boxes(text), _last_tag(text)) if mark]
     hashed = _last_hashes(text)
-    if hashed and (boxed or tagged) and _STARTS_WITH_WORD.match(hashed.content):
-        hashed = None  # A heading on the last line.
-    marks = [mark for mark in (boxed, tagged, hashed) if mark]
-    return max(marks).content if marks else None
+    if hashed and (not marks or is_only_value(hashed.content)):  # The last line may be a heading too.
+        marks.append(hashed)
+    return max(marks, key=lambda mark: mark.start, default=None)
+
+
+def marked_answer(text: str) -> str | None:
+    """The content of the last mark, or None if the text has none."""
+    mark = last_mark(text)
+    return mark.content if mark else None
+
+
+def is_only_value(line: str) -> bool:
+    """Whether a line is a number or a formula, with no words but a unit."""
+    line = line.strip()
+    return re.search(r"[\d\\]", line) is not None and not _TITLE.search(_COMMAND_OR_UNIT.sub(" ", line))
 
 
 def close_answer_tag(text: str) -> str:
@@ -38,7 +69,7 @@ def close_answer_tag(text: str) -> str:
     return f"{text}</answer>" if text.rfind("<answer>") > text.rfind("</answer>") else text
 
 
-def _last_boxes(text: str) -> _Mark | None:
+def _last_boxes(text: str) -> Mark | None:
     if "\\boxed" not in text and "\\fbox" not in text:
         return None
     boxes = [box for box in _innermost_boxes(text) if box.content]
@@ -48,10 +79,10 @@ def _last_boxes(text: str) -> _Mark | None:
     while boxes and _is_conjunction(text[boxes[-1].end : joined[-1].start]):
         joined.append(boxes.pop())
     contents = dict.fromkeys(box.content for box in reversed(joined))
-    return _Mark(joined[0].start, joined[0].end, ", ".join(contents))
+    return Mark(joined[0].start, joined[0].end, ", ".join(contents))
 
 
-def _innermost_boxes(text: str) -> list[_Mark]:
+def _innermost_boxes(text: str) -> list[Mark]:
     """The boxes that hold no other box. One that is never closed ends with its line."""
     boxes = []
     opening = None
@@ -61,17 +92,17 @@ def _innermost_boxes(text: str) -> list[_Mark]:
             opening = token
             depth = 1
         elif token[2]:
-            boxes.append(_Mark(token.start(), token.end(), token[2].rstrip(".,")))
+            boxes.append(Mark(token.start(), token.end(), token[2].rstrip(".,")))
             opening = None
         elif token[0] == "{":
             depth += 1
         elif token[0] == "}":
             depth -= 1
             if opening and depth == 0:
-                boxes.append(_Mark(opening.start(), token.end(), text[opening.end() : token.start()].strip()))
+                boxes.append(Mark(opening.start(), token.end(), text[opening.end() : token.start()].strip()))
                 opening = None
     if opening:
-        boxes.append(_Mark(opening.start(), len(text), _first_line(text[opening.end() :])))
+        boxes.append(Mark(opening.start(), len(text), _first_line(text[opening.end() :])))
     return boxes
 
 
@@ -79,28 +110,37 @@ def _is_conjunction(gap: str) -> bool:
     return len(gap) <= _MAX_CONJUNCTION and _CONJUNCTION.fullmatch(_LAYOUT.sub("", gap)) is not None
 
 
-def _last_tag(text: str) -> _Mark | None:
+def _last_tag(text: str) -> Mark | None:
     end = len(text)
     for opening in reversed(list(_OPENING_TAG.finditer(text))):
         if closing := _CLOSING_TAG.search(text, opening.end(), end):
             end = closing.start()
         if content := text[opening.end() : end].strip():
-            return _Mark(opening.start(), end, content)
+            return Mark(opening.start(), end, content, MarkKind.TAG)
         end = opening.start()
     return None
 
 
-def _last_hashes(text: str) -> _Mark | None:
+def _last_hashes(text: str) -> Mark | None:
     """The line after the last `####` that is not a Markdown heading."""
+    if "####" not in text:
+        return None
+    text = _HASHED_LINE.sub(_blank_if_heading, text.rstrip())
     end = len(text)
     while (start := text.rfind("####", 0, end)) >= 0:
         after = start + len("####")
         while start and text[start - 1] == "#":
             start -= 1
-        if not _HEADING.match(text, start) and (content := _first_line(text[after:end])):
-            return _Mark(start, end, content)
+        if content := _first_line(text[after:end]):
+            return Mark(start, end, content, MarkKind.HASHES)
         end = start
     return None
+
+
+def _blank_if_heading(line: re.Match[str]) -> str:
+    """A line that starts with `####` and has text below it is a heading, unless it is only a value."""
+    is_heading = line[1].strip() and not is_only_value(line[1])
+    return "\n" * len(line[0]) if is_heading else line[0]
 
 
 def _first_line(text: str) -> str:

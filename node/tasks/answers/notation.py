@@ -36,8 +36,11 @@ _FRACTION = re.compile(
 _BAR = re.compile(r"(?<=[\d.]) ?\\(?:overline|bar) ?(?:\{(\d++)\}|(\d))")
 _DOTS = re.compile(r"(?<=[\d.])\\dot ?\{?(\d)\}?(?:(\d*+)\\dot ?\{?(\d)\}?)?")
 _STYLED = re.compile(
-    r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|boldsymbol|operatorname|mbox|num) ?"
-    r"\{((?:[^{}]|\{[^{}]*+\})*+)\}"
+    r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|boldsymbol|bm|emph|underline"
+    r"|operatorname|mbox|num) ?\{((?:[^{}]|\{[^{}]*+\})*+)\}"
+)
+_STYLE_SWITCH = re.compile(
+    r"\\(?:bf|it|rm|sf|tt|[lL]arge|LARGE|[hH]uge)(?![a-zA-Z]) ?|\\(?:text)?color\{\w++\}"
 )
 _COMMANDS = [
     (re.compile(pattern), spelling)
@@ -47,6 +50,10 @@ _COMMANDS = [
         (r"(?<!\d)~|~(?!\d)", " "),
         (r"\{([,.:-])\}", r"\1"),
         (r"\\([$%])", r"\1"),
+        (r"\\(?:pounds|textsterling)", "£"),
+        (r"\\(?:text)?euro", "€"),
+        (r"\\(?:text)?yen", "¥"),
+        (r"\\textdollar", "$"),
         (r"\^ ?\{?\\circ\}?|\\(?:text)?degree", "°"),
         (r"\\(?:times|cdot)(?![a-zA-Z])", "×"),
         (r"\\[lc]?dots", "..."),
@@ -77,6 +84,7 @@ def plain_notation(text: str) -> str:
     text = _PYTHON_POWER.sub("^", plain_characters(text))
     text = text.replace("**", "").replace("`", "")
     if "\\" in text or "{" in text:
+        text = _STYLE_SWITCH.sub("", text)
         text = _STYLED.sub(r"\1", _STYLED.sub(r"\1", text))  # Twice, for bold inside text.
         for command, spelling in _COMMANDS:
             text = command.sub(spelling, text)

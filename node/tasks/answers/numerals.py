@@ -33,7 +33,7 @@ _SCALES = {
 _MONEY_SCALES = {"k": 10**3, "K": 10**3, "m": 10**6, "M": 10**6, "B": 10**9}
 
 _ALPHABETIC = r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f"  # Scripts that put spaces between words.
-_CURRENCY = r"[$€£¥₹] | \b(?:USD|EUR|GBP|CHF|CNY|JPY|INR|RM|Rs\.?)"
+_CURRENCY = r"[$€£¥₹] | \b(?:USD|EUR|GBP|CHF|CNY|JPY|INR|RM|Rs\.?|Rp|PHP|Php) | \b[RP](?=\d[.,]?\d)"
 _EXPONENT = r"\ ? (?: \{ \ ? [-+]? \ ? \d++ \ ? \} | \( [-+]? \d++ \) | [-+]? \d++ (?!\.\d) )"
 _TOKEN = re.compile(
     rf"""
@@ -75,7 +75,8 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _SCALE = re.compile(
-    rf"[ -]?(?P<word>{'|'.join(sorted(_SCALES, key=len, reverse=True))})(?![{_ALPHABETIC}米克瓦分])",
+    rf"[ -]?(?P<word>{'|'.join(sorted(_SCALES, key=len, reverse=True))})(?![{_ALPHABETIC}米克瓦分])"
+    r"(?!-[a-z]++ [a-z]+s\b)",  # "3 hundred-dollar bills" are 3.
     re.IGNORECASE,
 )
 _SCALE_LETTER = re.compile(r"[kKmMB](?![\w/^])")
@@ -85,27 +86,37 @@ _MAX_REPEATING = 60
 _MAX_EXPONENT = 9999
 _MAX_DIGITS = 4300
 
+# What shows a number to be a part of a formula. In each example, that number is 3.
 _FORMULA_BEFORE = re.compile(
     r"""
-    (?: \^ \ ? [{(]? | \}\{ | [√±∓] \ ? \(? | [a-zA-Zπ)}] \ ?/\ ?
-      | \\(?:[dtc]?frac|sqrt|binom|pm|mp) (?:\[\d\])? \ ? \{?
-      | \b(?:sqrt|(?:arc)?(?:sin|cos|tan)|ln|exp) \ ? [({]? | (?: \blog [({] | \\log \ ? )
-      | (?<!\w) (?: [a-zπ] \ ? [+×*] | [nxyz] \ ?- ) \ ?
+    (?: \^ \ ? [{(]?                                                # 2^3
+      | \}\{                                                        # \frac{x}{3}
+      | [√±∓] \ ? \(?                                               # √3
+      | [a-zA-Zπ)}] \ ?/\ ?                                         # x/3
+      | \\(?:[dtc]?frac|sqrt|binom|pm|mp) (?:\[\d\])? \ ? \{?       # \sqrt{3}
+      | \b(?:sqrt|(?:arc)?(?:sin|cos|tan)|ln|exp) \ ? [({]?         # sin 3
+      | \blog [({] | \\log \ ?                                      # log(3), but not "they log 3 hours"
+      | (?<!\w) [a-zπ] \ ? [+×*] \ ?                                # a + 3
+      | (?<!\w) [nxyz] \ ?- \ ?                                     # x - 3, but not "part a - 3"
     ) \Z
     """,
     re.VERBOSE,
 )
 _FORMULA_AFTER = re.compile(
     r"""
-    \ ? (?: \^ (?!\{?(?:th|st|nd|rd)) | [π√] | \\(?:pi|sqrt|[dtc]?frac) | pi\b | sqrt ) | _\{?\d | \}\{
-    | \ ? [+×*/] \ ? (?: [a-z](?![a-zA-Z]) (?<![mgshl]) | [(\\] )
-    | [a-fijn-rt-z] (?! [a-zA-Z] | \ [a-z]{3} | \.m\. )
-    | \ ? (?: [a-c]{2} | abc | [a-cxyz][xz] | [acxz]y | xyz ) \b
-    | \ [ixyz] (?! \w | \ [a-z]{2} | \.e\. )
+    \ ? \^ (?!\{?(?:th|st|nd|rd))                                   # 3^2, but not 3^{rd}
+    | \ ? (?: [π√] | \\(?:pi|sqrt|[dtc]?frac) | pi\b | sqrt )       # 3π
+    | _\{?\d                                                        # 3_8, in base 8
+    | \}\{                                                          # \frac{3}{x}
+    | \ ? [+×*/] \ ? (?: [a-z](?![a-zA-Z]) (?<![mgshl]) | [(\\] )   # 3 + x, but not $3/h
+    | [abefijnoqrt-z] (?! [a-zA-Z] | \ [a-z]{3} | \.m\. )           # 3x, but not 3p or "3x faster"
+    | \ ? (?: [a-c]{2} | abc | [a-cxyz][xz] | [acxz]y | xyz ) \b    # 3ab, but not "3 by"
+    | \ [ixyz] (?! \w | \ [a-z]{2} | \.e\. )                        # 3 x, but not "3 i.e."
     """,
     re.VERBOSE,
 )
 _BETWEEN_PARTS = ("", " ", " and ", ", ")
+_CLAUSE_GOES_ON = re.compile(r" (?!and\b)[a-z]")
 
 
 @dataclass(frozen=True)
@@ -253,6 +264,8 @@ def _sum_of_parts(text: str, first: Numeral, second: Numeral) -> Numeral | None:
     larger, smaller = first.quantity, second.quantity
     gap = text[first.end : second.start]
     if not larger or not smaller or gap not in _BETWEEN_PARTS or smaller.value < 0:
+        return None
+    if gap == ", " and _CLAUSE_GOES_ON.match(text, second.end):  # "In 1 hour, 20 minutes are lost."
         return None
     if larger.unit and smaller.unit and larger.unit.size > smaller.unit.size:
         factor = conversion(smaller.unit, larger.unit)

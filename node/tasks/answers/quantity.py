@@ -6,6 +6,8 @@ from fractions import Fraction
 
 from .units import Unit, conversion
 
+# `sandbox/maths.py` cannot import this module, and repeats the rules for rounding and for float noise for
+# the decimals in a formula. Change them together.
 ROUNDED_DIGITS = 6
 """A decimal with this many significant digits may stand for a value whose digits never end."""
 

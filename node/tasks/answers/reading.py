@@ -6,10 +6,11 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from .marks import marked_answer
+from .marks import MarkKind, last_mark, marked_answer
 from .notation import plain_notation
 from .numerals import MAX_NUMERALS, Numeral, find_numerals
 from .quantity import Quantity, are_equal
+from .units import Unit
 
 
 class Unreadable(enum.Enum):
@@ -31,9 +32,9 @@ ANSWER_PHRASE = re.compile(r"\banswer(?: is\b:?|:)|答案[是为:]:?", re.IGNORE
 
 _PLAIN_NUMBER = re.compile(
     r"""
-    -? (?: \$? (?: \d{1,100}+ | [1-9]\d{0,2} (?:,\d{3}){1,9} ) (?: \.\d{1,100} )? %?
-         | \d (?: \.\d{1,9} )? e [-+]? \d{1,3}
-         | \d{1,9} / [1-9]\d{0,8} )
+    -? (?: \$? (?: \d{1,100}+ | [1-9]\d{0,2} (?:,\d{3}){1,9} ) (?: \.\d{1,100} )? %?    # $1,200.50
+         | \d (?: \.\d{1,9} )? e [-+]? \d{1,3}                                          # 2.5e-6
+         | \d{1,9} / [1-9]\d{0,8} )                                                     # 2/3
     """,
     re.VERBOSE | re.ASCII,
 )
@@ -41,34 +42,119 @@ _OR = r"\b(?:or|oder|ou|или|أو)\b|或者?|または"
 _HEDGE = re.compile(rf"{_OR}|\b(?:maybe|perhaps|possibly)\b", re.IGNORECASE)
 _CLAUSE_END = re.compile(rf"[;\n]|, |,(?=[a-zA-Z])|\band\b|{_OR}")
 _EQUALS = re.compile(r"(?<![<>!])=")
-_REMARK = re.compile(r" \([^()]*+\)\.?\Z")
+_REMARK = re.compile(r" \([^()]*+\)\.?\Z")  # 18 (9 + 9)
+_EMPHASIS = re.compile(r"\A[*_<]++([^*_<>]++)[*_>]++")  # *18* or <18>
 _WORD = re.compile(r"[^\W\d_]{2}|[^\W\d\x00-\u052f]")
-_WORD_FOLLOWS = re.compile(r" ?[^\W\d_]")
-_NOT_A_VALUE_BEFORE = re.compile(r"\\|[-+×*/^|<>≤≥≠]=? ?\(?\Z|[a-zA-Z]\(\Z|\b(?:not|than|least|most) \Z")
-_NOT_A_VALUE_AFTER = re.compile(
+_WORD_FOLLOWS = re.compile(r" ?([^\W\d_]++)")
+_PROSE_WORD = re.compile(
     r"""
-    [|(] | [^\\]*+ \\
-    | \ ? (?: [-+*] \ (?![a-z]{2}) | [+≤≥>] | <(?![/|]) | -[a-zA-Z]\b | [\u03b1-\u03bb\u03bd-\u03c9] )
-    | \ ? (?![ACFHJKMT]) [a-zA-Z] \b (?! [ .]?[a-z] )   # A variable. Those capitals are units.
+    [^\W\d\x00-\u052f]{2}                                   # 盒子, in a script that may have no spaces
+    | (?<![\\\w]) (?!and\b) [^\W\d_]{2,}+ (?![({])          # boxes, but not \pi or sqrt(2)
     """,
     re.VERBOSE,
 )
-_PART_OF_LIST = re.compile(r"[(\[]?(?:[a-zA-Z]|more|less|fewer|above|below)[)\]]?")
+_NOT_A_VALUE_BEFORE = re.compile(
+    r"""
+    \\                                      # \overline{3}
+    | [-+×*/^|<>≤≥≠] =? \ ? \(? \Z          # x > 3
+    | [a-zA-Z] \( \Z                        # f(3)
+    | \b (?:not|than|least|most) \ \Z       # at least 3
+    """,
+    re.VERBOSE,
+)
+_NOT_A_VALUE_AFTER = re.compile(
+    r"""
+    [|(]                                    # 3(x + 1)
+    | [^\\]*+ \\                            # 3 \tau
+    | \ ? [-+*] \ (?![a-z]{2})              # 3 - x, but not "3 - the total"
+    | \ ? (?: [+≤≥>] | <(?![/|]) )          # 3 < x, but not 3<|im_end|>
+    | \ ? -[a-zA-Z]\b                       # 3-x
+    | \ ? [\u03b1-\u03bb\u03bd-\u03c9]      # 3θ, but not 3μs
+    | (?!p) \ ? (?![ACFHJKMT]) [a-zA-Z] \b (?! [ .]?[a-z] )     # 3 x, but not the units of 3p and 3 K
+    """,
+    re.VERBOSE,
+)
+_PART_OF_LIST = re.compile(r"[(\[]?(?:[a-zA-Z]|more|less|fewer|above|below)[)\]]?")  # (3, y); 3 or more
 _SENTENCE_PART = re.compile(r"\n|[.,;] ")
-_ACCOUNTING = re.compile(r"([$€£]?) ?\(([$€£]?) ?(\d[\d,]*+(?:\.\d++)?)\)")
-_ROUNDED_INTEGER = re.compile(r"-?\d\.(?:\d{5}E\+(?:1[1-9]|[2-9]\d)|\d{14,16}[eE]\+(?:1[5-9]|[2-9]\d))")
+_ACCOUNTING = re.compile(r"([$€£]?) ?\(([$€£]?) ?(\d[\d,]*+(?:\.\d++)?)\)")  # ($5) or $(5)
+_ROUNDED_INTEGER = re.compile(
+    r"""
+    -? \d \. (?: \d{5} E\+ (?:1[1-9]|[2-9]\d)               # 1.23457E+11, from a spreadsheet
+               | \d{14,16} [eE]\+ (?:1[5-9]|[2-9]\d) )      # 1.2345678901234568e+18, from a float
+    """,
+    re.VERBOSE,
+)
+_BEFORE_A_CHANGE = re.compile(r"\b(?:from|round(?:s|ed|ing)?(?: up| down| off)?) \Z", re.IGNORECASE)
 
+# What may stand between two numbers.
 _GAP_OF_ARITHMETIC = re.compile(r" ?(?:[-+×*÷x]|\\div) ?")
-_GAP_OF_COMPOUND = re.compile(rf"[:/.,~到至]| : | ?\(?(?:, )?(?:{_OR})(?: maybe)?(?: [a-z] ?=)? ?")
-_GAP_OF_LIST = re.compile(r"(?:,|;|,? and|和)(?: [a-z] ?=)? ?")
-_GAP_OF_ITEMS = re.compile(r"\band\b|\A to \Z|[,;\n] ?\Z|\A[和到至]\Z")
-_GAP_OF_ROUNDING = re.compile(r" ?[=≈] ?|,? \(?(?:≈|or about|or approximately|about|approximately) ?")
+_GAP_OF_COMPOUND = re.compile(
+    rf"""
+    [:/.,~到至] | \ :\                                                # 9:45, 3/5/2024, 3 : 4
+    | \ ? \(? (?:,\ )? (?:{_OR}) (?:\ maybe)? (?:\ [a-z]\ ?=)? \ ?      # 3 or 4; x = 3 or x = 4
+    """,
+    re.VERBOSE,
+)
+_GAP_OF_CHOICE = re.compile(
+    rf"""
+    (?: {_HEDGE.pattern} )                                              # 3 apples, or 4; 3 (maybe 4)
+    (?: [\s,$]++ | [a-z]\ ?= | (?:it|is|could|might|may|be|else|even|about)\b )*+ \Z    # 3, or it is 4
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_GAP_OF_LIST = re.compile(r"(?:,|;|,? and|和)(?: [a-z] ?=)? ?")  # 3, 4; x = 3 and y = 4
+_GAP_OF_ITEMS = re.compile(
+    r"""
+    \band\b                                 # 3 cats and 4 dogs
+    | \A \ to\ \Z                           # 3 to 4
+    | [,;\n] \ ? \Z                         # 3 cats, 4 dogs
+    | \A [和到至] \Z                        # 3到4
+    """,
+    re.VERBOSE,
+)
+_GAP_OF_ROUNDING = re.compile(
+    r"""
+    \ ? [=≈] \ ?                                                        # 2/3 ≈ 0.67
+    | ,? \ \(? (?: ≈ | (?:or\ )? (?:about|approximately) ) \ ?          # 2/3, or about 0.67
+    """,
+    re.VERBOSE,
+)
 
 
 def read_reply(text: str) -> Reading:
     """The number that a reply marks as its answer, or else its last number."""
-    marked = marked_answer(text)
-    return read_last(text) if marked is None else read_marked(marked)
+    mark = last_mark(text)
+    if mark is None:
+        return read_last(text)
+    if mark.kind is MarkKind.TAG and holds_sentences(mark.content):
+        return Unreadable.COMPOUND if ends_with_choice(mark.content) else read_last(mark.content)
+    return read_marked(mark.content)
+
+
+def holds_sentences(answer: str) -> bool:
+    """Whether an answer is a sentence or lines of working, and not a value with a unit or a remark."""
+    text = _REMARK.sub("", _bare(answer))
+    first_line, _, other_lines = text.partition("\n")
+    if _PLAIN_NUMBER.fullmatch(first_line.strip()):
+        return False
+    words = _PROSE_WORD.findall(text)
+    starts_sentence = bool(words) and words[0].istitle()
+    return len(words) > 1 or starts_sentence or "=" in other_lines
+
+
+def ends_with_choice(text: str) -> bool:
+    """Whether a text offers its last number as an alternative to the one before it."""
+    text = plain_notation(text)
+    numerals = find_numerals(text)
+    if len(numerals) < 2:
+        return False
+    previous, last = numerals[-2:]
+    if not _GAP_OF_CHOICE.search(text, previous.end, last.start):
+        return False
+    gap = text[previous.end : last.start]
+    if previous.quantity and last.quantity and _is_rounding(gap, previous.quantity, last.quantity):
+        return False
+    return not _is_restated(text, previous, last)
 
 
 def read_last(text: str) -> Reading:
@@ -144,7 +230,7 @@ def _bare(answer: str) -> str:
     text = plain_notation(answer).strip()
     if len(text) > 2 and text.startswith("$") and text.rstrip(".").endswith("$"):
         text = text.rstrip(".").strip("$ ")
-    return _attach_sign(text)
+    return _attach_sign(_EMPHASIS.sub(r"\1", text))
 
 
 def _attach_sign(answer: str) -> str:
@@ -232,14 +318,33 @@ def _last_number(text: str, numerals: list[Numeral]) -> Reading:
     gap = text[previous.end : last.start].replace("$", "")
     if previous.quantity and _is_rounding(gap, previous.quantity, last.quantity):
         return (previous.quantity, last.quantity)
-    if previous.quantity and _HEDGE.search(gap) and are_equal(previous.quantity, last.quantity):
-        return (last.quantity,)
+    if previous.quantity and _HEDGE.search(gap) and _is_restated(text, previous, last):
+        is_equal = _GAP_OF_CHOICE.search(gap) and are_equal(previous.quantity, last.quantity)
+        return (previous.quantity, last.quantity) if is_equal else (last.quantity,)
     if _is_compound(text, previous, gap, last):
         return Unreadable.COMPOUND
     is_label = gap == " - " and _WORD_FOLLOWS.match(text, last.end)  # As in "Day 3 - 15 apples".
     if _GAP_OF_ARITHMETIC.fullmatch(gap) and not is_label:
         return (last.quantity,) if _is_result(previous.quantity, gap, last.quantity) else Unreadable.FORMULA
     return (last.quantity,)
+
+
+def _is_restated(text: str, previous: Numeral, last: Numeral) -> bool:
+    """Whether two numbers around an "or" are one amount: equal, or in two units, as days and years."""
+    if not previous.quantity or not last.quantity:
+        return False
+    if are_equal(previous.quantity, last.quantity):
+        return True
+    first, second = (_what_it_counts(text, numeral) for numeral in (previous, last))
+    return bool(first and second) and first != second
+
+
+def _what_it_counts(text: str, numeral: Numeral) -> Unit | str | None:
+    """A number's unit, or else the word after it, in the singular."""
+    if numeral.quantity and numeral.quantity.unit:
+        return numeral.quantity.unit
+    word = _WORD_FOLLOWS.match(text, numeral.end)
+    return word[1].rstrip("es") if word and not _HEDGE.search(word[1]) else None
 
 
 def _is_pair(text: str, numeral: Numeral) -> bool:
@@ -254,7 +359,7 @@ def _is_compound(text: str, previous: Numeral, gap: str, last: Numeral) -> bool:
     if not gap or _GAP_OF_COMPOUND.fullmatch(gap):
         return True
     if gap == " to ":
-        return not text.endswith("from ", 0, previous.start)
+        return not _BEFORE_A_CHANGE.search(text, max(previous.start - 20, 0), previous.start)
     if gap == " and " and text.endswith("between ", 0, previous.start):
         return True
     ends_phrase = last.quantity and not last.quantity.unit and not _WORD_FOLLOWS.match(text, last.end)

@@ -65,7 +65,8 @@ def _known_units() -> dict[str, Unit]:
     for symbol in _PREFIXED:
         units |= {prefix + symbol: Unit(symbol, Fraction(size)) for prefix, size in _PREFIXES.items()}
     units |= dict.fromkeys(("L", "l", "liter", "litre", "升"), Unit("length", Fraction("1e-3"), 3))
-    units |= dict.fromkeys(("mL", "ml", "milliliter", "millilitre"), Unit("length", Fraction("1e-6"), 3))
+    millilitre = Unit("length", Fraction("1e-6"), 3)
+    units |= dict.fromkeys(("mL", "ml", "cc", "milliliter", "millilitre"), millilitre)
     plurals = {f"{name}s": unit for name, unit in units.items() if len(name) > 2}
     return units | plurals | {"mph": units["mile"]._replace(per=units["hour"])}
 

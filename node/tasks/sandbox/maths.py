@@ -14,6 +14,9 @@ from sympy.core.relational import Relational
 
 from .inside import Turn
 
+# `answers/quantity.py` has the same rules for two plain numbers, and cannot be imported in the sandbox.
+# Here a decimal meets only exact constants, such as the root of 2. There it may meet another decimal, so
+# that module also needs thresholds for 32-bit floats and for decimals that were cut short.
 _ROUNDED_DIGITS = 6
 """A decimal with this many significant digits may stand for a value whose digits never end."""
 
