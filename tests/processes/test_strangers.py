@@ -45,8 +45,9 @@ def test_a_bf16_run_is_calibrated_trains_on_bfloat16_work_and_can_be_amended(nod
     status = nodes.status(home)
     assert status["peers"][1]["accepted"] == 24 and status["metrics"]["logit_error"] > 1e-3
 
-    write_run(tmp_path / "run", model_folder, verification=measured | {"margin": 9.0}, training={"steps": 1})
-    assert f"verification.margin: {measured['margin']} → 9.0" in nodes.train(run_file, home).ends()
+    write_run(tmp_path / "run", model_folder, verification=measured | {"margin": 9.0}, training={"steps": 5})
+    output = nodes.train(run_file, home, workers=1).ends()
+    assert f"verification.margin: {measured['margin']} → 9.0" in output
 
 
 SERVE = """
