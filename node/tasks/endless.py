@@ -11,9 +11,9 @@ import numpy as np
 from ...swarm.wire import derive
 from ..errors import NodeError
 from .columns import BadRow
-from .repeats import Hashes, HashTable
+from .repeats import Hashes, HashTable, may_hold_a_system_message
 from .reserve import Listing, Quota, Reserve
-from .task import SYSTEM_ROLES, Source, Task
+from .task import Source, Task
 from .wording import Reading, Wording
 
 _SAMPLE = 16
@@ -127,8 +127,7 @@ def _sample_hashes(maker: Maker, wording: Wording, seed: int) -> HashTable:
     for place in range(_SYSTEM_SAMPLE):
         row = next(maker.for_training(seed, place))
         task, hashes = _task(f"{maker.name}, task {place + 1}", row, maker, wording)
-        has_system = isinstance(task.prompt, list) and task.prompt[0]["role"] in SYSTEM_ROLES
-        if not (has_system or task.template_inputs):
+        if not (may_hold_a_system_message(task.prompt) or task.template_inputs):
             break
         sample.append(hashes)
     return HashTable(sample)

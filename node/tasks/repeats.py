@@ -35,8 +35,7 @@ class Hashes(NamedTuple):
         if cells is not None:
             texts = sorted(cells)
         elif isinstance(prompt, str):
-            is_rendered = prompt.startswith(("<", "["))
-            texts = (is_rendered and _USER_TURN.findall(prompt)) or [prompt]
+            texts = _user_turns(prompt) or [prompt]
         else:
             texts = [message["content"] for message in prompt if message["role"] not in SYSTEM_ROLES]
         asked = " ".join(" ".join(texts).split())
@@ -74,6 +73,16 @@ class HashTable:
         prompts, questions, whole = rows.T
         is_asked = _is_in(prompts, barred) | _is_in(questions, barred)
         return _is_in(whole, barred) | (is_asked & ~_is_in(questions, self._fixed_questions))
+
+
+def may_hold_a_system_message(prompt: str | Chat) -> bool:
+    """Whether a prompt is a chat that starts with one, or is rendered already."""
+    return bool(_user_turns(prompt)) if isinstance(prompt, str) else prompt[0]["role"] in SYSTEM_ROLES
+
+
+def _user_turns(prompt: str) -> list[str]:
+    """List what the user says in a rendered prompt. Any other text gives nothing."""
+    return _USER_TURN.findall(prompt) if prompt.startswith(("<", "[")) else []
 
 
 def _fixed_questions(questions: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -79,6 +79,10 @@ def documents(seed):
     return chat("Summarise it.", f"Document {seed}")
 
 
+def rendered_documents(seed):
+    return f"<|im_start|>system\nDocument {seed}<|im_end|>\n<|im_start|>user\nSummarise it.<|im_end|>"
+
+
 def personas(seed):
     return chat(f"Q{seed % 20}", f"Persona {seed}")
 
@@ -89,8 +93,9 @@ def personas(seed):
         [documents(number) for number in range(100)],
         [{"question": "Summarise it.", "system": f"Document {number}"} for number in range(100)],
         documents,
+        rendered_documents,
     ],
-    ids=["in the chat", "in a column", "generated"],
+    ids=["in the chat", "in a column", "generated", "generated and rendered"],
 )
 def test_tasks_that_differ_only_in_their_system_message_are_different_tasks(tmp_path, rows):
     source = opened(tmp_path, "rows", {"rows": rows}, count=10)
