@@ -35,11 +35,10 @@ class ReplyReader:
         self._tokenizer = tokenizer
         self._reasoning = reasoning
         self.call_format = call_format
-        added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
-        named = set(tokenizer.all_special_tokens)
-        special = {
-            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
-        } | named
+        tokens = tokenizer.added_tokens_decoder
+        added = {token.content: number for number, token in tokens.items()}
+        special = {token.content for token in tokens.values() if token.special}
+        special.update(tokenizer.all_special_tokens)
         own_tags = "".join(tag for tags in reasoning.own_tags for tag in tags)
         markers = {token for token in special if token in own_tags or call_format.is_marker(token)}
         ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}

@@ -42,6 +42,7 @@ class Template:
         """`tools` is None for tasks of one turn. Raises NodeError if episodes cannot be rendered."""
         self._tokenizer = tokenizer
         self._bos = tokenizer.bos_token or ""
+        self._added_tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
         self._system = settings.system
         self._kwargs = settings.chat_template_kwargs
         self._date = settings.date or date
@@ -149,8 +150,7 @@ class Template:
     @cached_property
     def reasoning(self) -> Reasoning:
         """How the model marks its reasoning: by tags that we know, or else as its template writes them."""
-        tokens = (token.content for token in self._tokenizer.added_tokens_decoder.values())
-        known = Reasoning.of(str(self._tokenizer.chat_template or ""), tokens)
+        known = Reasoning.of(str(self._tokenizer.chat_template or ""), self._added_tokens)
         thoughts = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "THE-REASONING")
         with suppress(NodeError):
             prompt = self._render([_QUESTION], None, {})
@@ -190,13 +190,12 @@ class Template:
         """The format that reads back a call that the template has written, if it also shows the result."""
         if not self._shows_tools:
             return None
-        tokens = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
         with suppress(NodeError):
             for format_ in (*formats_for(self._tokenizer), JsonCalls()):
                 if self._written_call:
                     fits = Call("probe", {"x": _MARK}) in format_.find(self._written_call, _TOOLS).calls
                 else:  # The first LFM2 template writes no calls, and leaves that to the model.
-                    fits = isinstance(format_, NativeCalls) and format_.marker in tokens
+                    fits = isinstance(format_, NativeCalls) and format_.marker in self._added_tokens
                 if fits and _RESULT["content"] in self._after_calls(format_, [_RESULT], _TOOLS, {}):
                     return format_
         return None

@@ -63,10 +63,10 @@ class Function:
 
     async def _as_trl(self, call: Call, notes: "_Notes") -> Any:
         prompt, completions = call.prompt, call.texts
+        alone = [[{"role": "assistant", "content": text}] for text in call.texts]
         if self._wants_chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if not isinstance(prompt, str):
-            alone = [[{"role": "assistant", "content": text}] for text in call.texts]
             completions = copy.deepcopy(call.messages or alone)
         row = {name: value for name, value in self._row(call).items() if self._takes(name)}
         arguments: dict[str, Any] = {
@@ -82,7 +82,6 @@ class Function:
             "log_extra": notes.log_extra,
         }
         if "dialogues" in self._named:
-            alone = [[{"role": "assistant", "content": text}] for text in call.texts]
             arguments["dialogues"] = copy.deepcopy(call.dialogues or alone)
         if "final_answers" in self._named:
             arguments["final_answers"] = [answer.text for answer in call.answers]
