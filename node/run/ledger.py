@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +48,7 @@ class Ledger:
         """How often a recovery has abandoned commits since this was opened."""
         self.rollup = rollup.Rollup(opening.chain, self._execute)
         self._opening = opening
+        self._state: RunState | None = None
         self._seen: int | None = None
         self._lock = threading.RLock()
         with self._using():
@@ -61,9 +61,14 @@ class Ledger:
             if found == 0:
                 self._db.executescript(_SCHEMA)
 
-    @cached_property
+    @property
     def state(self) -> RunState:
-        return self.state_before(_BEYOND)
+        """The state after the last commit, read from the file when it is first asked for."""
+        # On Python 3.11, `cached_property` would hold a lock of its own while it waits for ours.
+        if self._state is None:
+            with self._lock:
+                self._state = self._state or self.state_before(_BEYOND)
+        return self._state
 
     def refresh(self) -> bool:
         """Take in what another process has written. Returns whether it wrote anything."""
@@ -73,7 +78,7 @@ class Ledger:
                 self._db.execute("BEGIN")  # One moment's view.
                 state = self.state
                 is_ours = any(each.id == state.head for each in self._select("height = ?", state.height))
-                self.state = self._advance(state if is_ours else self._opening, _BEYOND)
+                self._state = self._advance(state if is_ours else self._opening, _BEYOND)
             return seen != self._seen
 
     def forgo_durability(self) -> None:
@@ -109,7 +114,7 @@ class Ledger:
             credit.add(self._db, commit, 1)
             if commit.step > before.step:
                 self.rollup.add(commit.step)
-        self.state = before.after(commit, certificate.id)
+        self._state = before.after(commit, certificate.id)
         self.rewinds += rewinds
         return commit
 
@@ -127,7 +132,7 @@ class Ledger:
         before = self.state_before(self.end_of_epoch(state.epoch - 1))
         with self._using(), self._db:
             self._abandon(before)
-        self.state, self.rewinds = before, self.rewinds + 1
+        self._state, self.rewinds = before, self.rewinds + 1
         return True
 
     def holds(self, certificate: Certificate) -> bool:

@@ -1,5 +1,7 @@
 import itertools
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -52,6 +54,33 @@ def test_a_reopened_ledger_has_the_same_state_credit_and_past_recipes(run, tmp_p
             Peer(TRAINER.id, "trainer", 0, {}, admitted=True, voter=True),
             Peer(STRANGER.id, "worker", 6, {"stale": 2}),
         ]
+
+
+class ContendedLock:
+    """A reentrant lock whose first holder goes on only once another thread waits for it."""
+
+    def __init__(self):
+        self._lock = threading.RLock()
+        self.taken, self._wanted = threading.Event(), threading.Event()
+
+    def __enter__(self):
+        if not self._lock.acquire(blocking=False):
+            self._wanted.set()
+            assert self._lock.acquire(timeout=30), "the threads are deadlocked"
+        self.taken.set()
+        assert self._wanted.wait(30)
+
+    def __exit__(self, *_):
+        self._lock.release()
+
+
+def test_the_state_can_first_be_read_while_another_thread_refreshes(run, tmp_path):
+    with Folder(tmp_path).find_run(run.id) as reader, ThreadPoolExecutor(1) as thread:
+        reader.ledger._lock = lock = ContendedLock()
+        refreshing = thread.submit(reader.ledger.refresh)
+        assert lock.taken.wait(30)
+        assert reader.state == run.state
+        assert refreshing.result()
 
 
 @pytest.mark.parametrize(
