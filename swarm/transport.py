@@ -65,6 +65,7 @@ class Transport:
         self._trouble = Bell()
         self._broken: Exception | None = None
         self._is_stale = False
+        self._is_stopped = False
 
     def sign(self, document: Document) -> Signed:
         return document.sign(self._identity)
@@ -166,7 +167,7 @@ class Transport:
 
     async def _start(self) -> None:
         self.daemon = await Daemon.start(self._identity, self._doors)
-        self._routes, self._is_stale = True, False
+        self._routes, self._is_stale, self._is_stopped = True, False, False
         try:
             for protocol in list(self._handlers):
                 await self.daemon.handle(protocol, partial(self._take, protocol))
@@ -183,6 +184,7 @@ class Transport:
         self.starts += 1
 
     async def _stop(self) -> None:
+        self._is_stopped = True  # A handler that started from here on would outlive the transport.
         tasks = [task for streams in self._streams.values() for task in streams]
         for task in tasks:
             task.cancel()
@@ -201,7 +203,7 @@ class Transport:
         writer: asyncio.StreamWriter,
     ) -> None:
         task = asyncio.current_task()
-        if task is None or not (_has_our_kind_of_key(peer) and self._has_room_for(peer)):
+        if task is None or self._is_stopped or not (_has_our_kind_of_key(peer) and self._has_room_for(peer)):
             writer.transport.abort()
             return
         self._streams.setdefault(peer, {})[task] = whence

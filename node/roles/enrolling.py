@@ -1,7 +1,7 @@
 """How a learner comes to a share run: as its founder with `train`, or by invite with `join`."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -71,24 +71,22 @@ async def join_as_learner(
     folder, compute = Folder(home), _ready(options)
 
     async def enter(link: Link) -> None:
-        with ExitStack() as stack:
-            founding = folder.find_run(link.run) or folder.add_run(await link.manifest(activity))
-            stack.enter_context(founding)
-            activity.doing("reading the tasks and rewards")
-            course = await compute(Course.load, _fitted(founding, model, settings, accept), beside)
-            stack.enter_context(closing(course))
-            if differences := course.differences(founding.manifest.recipe):
-                raise NodeError(f"{differences} Get the owner's files, and start again.")
-            opening = (folder, founding, course, beside, compute.device, activity)
-            run, subject = await compute(open_chain, *opening)
-            stack.enter_context(run)
-            go_offline()  # From here on, every model is a stranger's.
-            activity.note(f"Joined run {link.run.hex()[:12]} as the learner {link.network.id}.")
-            if settings is None and not (run_file := folder.path / "run.toml").exists():
-                write_durably(run_file, as_run_file(course.settings).encode())
-            petitions = _amendments(folder, run, course, activity)
-            learner = Learner(Member(run, link, activity), founding, folder.identity(), subject, compute)
-            await learner.learn(petitions)
+        founding = await link.open_run(folder)
+        activity.doing("reading the tasks and rewards")
+        course = await compute(Course.load, _fitted(founding, model, settings, accept), beside)
+        link.resources.enter_context(closing(course))
+        if differences := course.differences(founding.manifest.recipe):
+            raise NodeError(f"{differences} Get the owner's files, and start again.")
+        opening = (folder, founding, course, beside, compute.device, activity)
+        run, subject = await compute(open_chain, *opening)
+        link.resources.enter_context(run)
+        go_offline()  # From here on, every model is a stranger's.
+        activity.note(f"Joined run {link.run.hex()[:12]} as the learner {link.network.id}.")
+        if settings is None and not (run_file := folder.path / "run.toml").exists():
+            write_durably(run_file, as_run_file(course.settings).encode())
+        petitions = _amendments(folder, run, course, activity)
+        learner = Learner(Member(run, link, activity), founding, folder.identity(), subject, compute)
+        await learner.learn(petitions)
 
     with folder.locked(), held_to(compute, options.caps):
         log_to(folder.log)

@@ -39,31 +39,27 @@ async def join_as_trainer(
         activity.command(f"rollswarm admit DIR {link.network.id}")
 
     async def enter(link: Link) -> None:
-        with folder.find_run(link.run) or folder.add_run(
-            await supervise(link.manifest(activity), hint(link))
-        ) as run:
-            run.require_one_model()
-            member, model = Member(run, link, activity), run.manifest.model
-            _state_costs(run, options.caps, activity)
-            if link.network.id not in run.state.trainers and not await _admitted(member, course, compute):
-                return
-            folder.remember(run=run.id.hex(), role="trainer")
-            activity.note(
-                f"Joined run {run.id.hex()[:12]} as the trainer {link.network.id}, on {compute.device}."
-            )
-            if run.shards.missing(model.weights):
-                await compute(seed_from_cache, model, run.shards)
-            await member.fetch(model.tokenizer, "the tokenizer")
-            for blob in model.blobs:
-                await member.fetch(blob, "the model")
-            activity.doing("checking the prompts")
-            fitted = await compute(course.under, run.state.recipe)
-            subject = await compute(
-                Subject.prepare, fitted, model, run.shards, compute.device, options.conductor
-            )
-            await Trainer(member, folder.identity(), subject, compute, options.caps.disk).train(
-                linger=FAREWELL_SECONDS
-            )
+        run = await supervise(link.open_run(folder), hint(link))
+        run.require_one_model()
+        member, model = Member(run, link, activity), run.manifest.model
+        _state_costs(run, options.caps, activity)
+        if link.network.id not in run.state.trainers and not await _admitted(member, course, compute):
+            return
+        folder.remember(run=run.id.hex(), role="trainer")
+        activity.note(
+            f"Joined run {run.id.hex()[:12]} as the trainer {link.network.id}, on {compute.device}."
+        )
+        if run.shards.missing(model.weights):
+            await compute(seed_from_cache, model, run.shards)
+        await member.fetch(model.tokenizer, "the tokenizer")
+        for blob in model.blobs:
+            await member.fetch(blob, "the model")
+        activity.doing("checking the prompts")
+        fitted = await compute(course.under, run.state.recipe)
+        subject = await compute(Subject.prepare, fitted, model, run.shards, compute.device, options.conductor)
+        await Trainer(member, folder.identity(), subject, compute, options.caps.disk).train(
+            linger=FAREWELL_SECONDS
+        )
 
     with folder.locked(), held_to(compute, options.caps):
         log_to(folder.log)

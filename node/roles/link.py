@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ from ...swarm.twins import Vigil
 from ...swarm.wire import Signed
 from ..errors import NodeError
 from ..report.activity import Activity
-from ..run.folder import Folder
+from ..run.folder import Folder, Run
 from ..run.invite import Invite
 from ..run.sync import fetch_manifest
 from .lifecycle import supervise
@@ -38,6 +38,8 @@ class Link:
     folder: Folder | None = None
     activity: Activity = field(default_factory=Activity)
     options: Options = field(default_factory=Options)
+    resources: ExitStack = field(default_factory=ExitStack)
+    """What the node's handlers use. `listen` closes it after the transport, since peers call until then."""
 
     @property
     def invite(self) -> Invite:
@@ -73,6 +75,11 @@ class Link:
             lookout = Lookout(self.network, self.discovery, self.folder, self.activity, lambda: self.invite)
             helpers += [lookout.run(), Vigil(self.network, self.discovery, self.activity.warn).run()]
         return await supervise(main, *helpers)
+
+    async def open_run(self, folder: Folder) -> Run:
+        """Open the run in `folder` until the node goes offline. A new run's manifest comes from peers."""
+        run = folder.find_run(self.run) or folder.add_run(await self.manifest(self.activity))
+        return self.resources.enter_context(run)
 
     async def manifest(self, activity: Activity) -> Signed:
         """Ask around until some peer has it."""
@@ -137,13 +144,14 @@ async def listen(
         activity.warn(f"Port {memory.port} is taken, so this node has a new one, and a new invite.")
     peers = [] if is_new else memory.peers
     folder.remember(port=addresses[0].port, peers=peers)
-    async with open_transport(
-        identity, addresses, options.announce, upnp=options.upnp, upload=options.caps.upload
-    ) as network:
-        discovery = Discovery(network, run, seeds, map(Address.parse, peers), is_relay=is_relay)
-        link = Link(run, network, discovery, addresses, folder, activity, options)
-        folder.write_invite(link.invite)
-        yield link
+    with ExitStack() as resources:
+        async with open_transport(
+            identity, addresses, options.announce, upnp=options.upnp, upload=options.caps.upload
+        ) as network:
+            discovery = Discovery(network, run, seeds, map(Address.parse, peers), is_relay=is_relay)
+            link = Link(run, network, discovery, addresses, folder, activity, options, resources)
+            folder.write_invite(link.invite)
+            yield link
 
 
 @asynccontextmanager

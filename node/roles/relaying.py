@@ -53,15 +53,15 @@ async def _follow(link: Link, folder: Folder, relay: Relay, disk: int) -> None:
             activity.doing(f"relaying: {peers} peers, {relay.circuits} circuits, {carried} carried")
             await asyncio.sleep(60.0 if relay.carried else 5.0)
 
-    with folder.find_run(link.run) or folder.add_run(await link.manifest(activity)) as run:
-        folder.remember(run=run.id.hex(), role="relay")
-        member = Member(run, link, activity)
-        following = Following(member, heed)
-        await member.serve()
-        if run.state.recipe.share:  # Its learners may go on when the founder's chain has ended.
-            await supervise(following.run(lanes=2), narrate())
-        await member.take_leave(await supervise(following.until_ended(), following.run(lanes=2), narrate()))
-        await member.see_off()
+    run = await link.open_run(folder)
+    folder.remember(run=run.id.hex(), role="relay")
+    member = Member(run, link, activity)
+    following = Following(member, heed)
+    await member.serve()
+    if run.state.recipe.share:  # Its learners may go on when the founder's chain has ended.
+        await supervise(following.run(lanes=2), narrate())
+    await member.take_leave(await supervise(following.until_ended(), following.run(lanes=2), narrate()))
+    await member.see_off()
 
 
 async def _warn_if_hidden(link: Link) -> None:

@@ -131,20 +131,20 @@ async def join(
     craft = craft or Craft.chosen(options, compute.device, home)
 
     async def enter(link: Link) -> None:
-        with folder.find_run(link.run) or folder.add_run(await link.manifest(activity)) as run:
-            run.require_one_model()
-            folder.remember(run=run.id.hex(), role="worker")
-            activity.note(f"Joined run {run.id.hex()[:12]} as {link.network.id}, on {compute.device}.")
-            member, caps = Member(run, link, activity), options.caps
-            activity.doing("reading the ledger")
-            while not await member.catch_up():
-                _heed(member)
-            if why := shortfall(run, home, compute, options):
-                raise NodeError(why)
-            for line in statement(run, compute, caps):
-                activity.note(line)
-            with held_to(compute, caps, working_memory(run, compute, caps)):
-                await take_part(member, folder.identity(), compute, craft, caps.disk)
+        run = await link.open_run(folder)
+        run.require_one_model()
+        folder.remember(run=run.id.hex(), role="worker")
+        activity.note(f"Joined run {run.id.hex()[:12]} as {link.network.id}, on {compute.device}.")
+        member, caps = Member(run, link, activity), options.caps
+        activity.doing("reading the ledger")
+        while not await member.catch_up():
+            _heed(member)
+        if why := shortfall(run, home, compute, options):
+            raise NodeError(why)
+        for line in statement(run, compute, caps):
+            activity.note(line)
+        with held_to(compute, caps, working_memory(run, compute, caps)):
+            await take_part(member, folder.identity(), compute, craft, caps.disk)
 
     with folder.locked():
         log_to(folder.log)

@@ -137,6 +137,36 @@ async def test_a_dead_daemon_is_replaced_unless_it_keeps_dying(peer, background)
         await watching
 
 
+async def test_no_handler_starts_while_the_transport_stops(peer, background):
+    heard, cancelled, release = [], asyncio.Event(), asyncio.Event()
+    client, identity = await peer(), Identity()
+
+    async def slow_to_cancel(caller, request):
+        heard.append(request.text)
+        if request.text == "early":
+            try:
+                await asyncio.Event().wait()
+            finally:
+                cancelled.set()
+                await release.wait()
+        return request
+
+    async def serve():
+        async with transport.open_transport(identity) as server:
+            await server.serve(ECHO, slow_to_cancel)
+            await server.dial(client.addresses[0])
+            background(client.call(identity.id, ECHO, Text(text="early")))
+            await eventually(lambda: heard)
+
+    serving = background(serve())
+    await cancelled.wait()
+    with pytest.raises(Unreachable):
+        await client.call(identity.id, ECHO, Text(text="late"))
+    release.set()
+    await serving
+    assert heard == ["early"]
+
+
 async def test_calls_that_fail_or_are_cancelled_leave_no_socket_open(pair):
     server, client = pair
     before = psutil.Process().num_fds()
