@@ -67,7 +67,8 @@ class Ledger:
         # On Python 3.11, `cached_property` would hold a lock of its own while it waits for ours.
         if self._state is None:
             with self._lock:
-                self._state = self._state or self.state_before(_BEYOND)
+                if self._state is None:
+                    self._state = self.state_before(_BEYOND)
         return self._state
 
     def refresh(self) -> bool:
