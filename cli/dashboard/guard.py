@@ -1,5 +1,6 @@
 """Who may ask the dashboard what. Every request passes here first."""
 
+import asyncio
 import ipaddress
 import secrets
 from collections.abc import Collection
@@ -63,8 +64,12 @@ class Guard:
         self._allowances = Allowances(REQUESTS_A_SECOND, BURST)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_answered = False
+
         async def send_guarded(message: Message) -> None:
+            nonlocal has_answered
             if message["type"] == "http.response.start":
+                has_answered = True
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
                 headers.setdefault("Cache-Control", "no-cache" if "etag" in headers else "no-store")
@@ -74,8 +79,12 @@ class Guard:
         private = self._access.is_token(headers.get("authorization", ""))
         if refusal := self._refusal(scope, headers, private=private):
             await JSONResponse({"detail": refusal[1]}, refusal[0])(scope, receive, send_guarded)
-        else:
+            return
+        try:
             await self._app({**scope, "state": {"private": private}}, receive, send_guarded)
+        except asyncio.CancelledError:  # uvicorn cancels open requests as it stops, and would log a crash.
+            if not has_answered:
+                await JSONResponse({"detail": "The node is stopping."}, 503)(scope, receive, send_guarded)
 
     def _refusal(self, scope: Scope, headers: Headers, *, private: bool) -> tuple[int, str] | None:
         host, origin = headers.get("host", ""), headers.get("origin")

@@ -1,5 +1,6 @@
 """The server and its guards, on the folder of a node that is not running."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -26,6 +27,7 @@ from rollswarm.node.errors import Transient
 from rollswarm.node.recipe import Access as RunAccess
 from rollswarm.node.records import CommitKind, Contribution
 from rollswarm.node.report.activity import Activity
+from rollswarm.node.roles.lifecycle import supervise
 from rollswarm.node.roles.vantage import Vantage
 from rollswarm.node.run.folder import Folder
 from rollswarm.swarm.identity import Identity
@@ -230,6 +232,24 @@ def test_the_public_is_not_told_where_a_broken_ledger_lies(tmp_path, monkeypatch
 def test_the_demo_prints_its_dashboards_address_before_it_needs_its_model(nodes, mode):
     demo = nodes.start("demo", "--mode", mode)
     assert Site(demo).token and "cannot be loaded" in demo.ends(1)
+
+
+async def test_a_request_that_is_open_when_the_node_stops_gets_503_and_no_traceback(tmp_path, caplog):
+    asked = asyncio.Event()
+
+    async def wait_for_peers(**_):
+        asked.set()
+        await asyncio.Event().wait()
+
+    with folder_of(tmp_path).current_run() as run, Dashboard(port=0) as server:
+        server.show(vantage := Vantage(run))
+        vantage.archive.groups = wait_for_peers
+        with closing(http.client.HTTPConnection(*server._socket.getsockname(), timeout=120)) as connection:
+            connection.request("GET", "/api/v1/groups")
+            await supervise(asked.wait(), server.serve())
+            response = await asyncio.to_thread(connection.getresponse)
+            assert (response.status, json.load(response)) == (503, {"detail": "The node is stopping."})
+    assert "Traceback" not in caplog.text
 
 
 def test_a_taken_port_is_refused_by_name_and_is_worth_another_try():
