@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import lru_cache
 
 from ...swarm.identity import Identity
 from ..policy.compute import Compute, name_of
-from ..records import CommitKind
+from ..records import Commit, CommitKind
 from ..report.cards import CARD, Card
 from ..rollouts.offers import Shelf
 from ..run.chain import Certificate
@@ -96,16 +95,19 @@ class Learner:
     async def _serve(self) -> None:
         member, run = self._member, self._run
         profile = Profile.own(member.link.options.name, name_of(self._compute.device))
+        card = Card.of(run, profile)
 
-        @lru_cache(maxsize=1)
-        def card_at(_head: bytes) -> Card:
-            return Card.of(run, profile)
+        def renew_card(_commits: list[Commit]) -> None:
+            """Make the card at once, since a dashboard may ask for it after the ledger has closed."""
+            nonlocal card
+            card = Card.of(run, profile)
 
         async def send_card(_peer: str, request: ManifestRequest) -> Card:
             require_run(request.run, run.swarm)
-            return card_at(run.state.head)
+            return card
 
-        member.own_card = lambda: card_at(run.state.head)
+        member.on_commits.append(renew_card)
+        member.own_card = lambda: card
         await member.serve(self._served)
         await self._shelf.serve(member.link.network)
         await member.link.network.serve(CARD, send_card)

@@ -69,20 +69,16 @@ class Market:
 
     async def run(self) -> None:
         """Until cancelled."""
-        discovery, visits = self._member.link.discovery, self._visits
         shutil.rmtree(self._scratch, ignore_errors=True)
         async with asyncio.TaskGroup() as tasks:
-            while self._share.quota(self._run.state.recipe.training)[0]:
-                for peer in [peer for peer, visit in visits.items() if visit.done()]:
-                    del visits[peer]
-                    self._seats.leave(peer)
-                new = list(filter(self._is_welcome, discovery.holders - visits.keys()))
-                if new and len(visits) == MAX_VISITS:
-                    self._evict(visits)
-                for peer in random.sample(new, min(len(new), MAX_VISITS - len(visits))):
-                    visits[peer] = tasks.create_task(self._keep_visiting(peer))
-                    self._seats.seat(peer)
-                await discovery.changed.wait(1.0)
+            try:
+                while self._share.quota(self._run.state.recipe.training)[0]:
+                    self._start_visits(tasks)
+                    await self._member.link.discovery.changed.wait(1.0)
+            finally:  # `_leave` would keep a node that is stopping waiting for its model work.
+                while self._copies:
+                    self._copies.popitem()[1].drop()
+                shutil.rmtree(self._scratch, ignore_errors=True)  # With those whose drop is still queued.
 
     async def pick(self) -> list[Group]:
         """For the next step. Each sender is then asked once more."""
@@ -107,6 +103,19 @@ class Market:
         with suppress(TimeoutError):
             async with asyncio.timeout(FAREWELL_SECONDS):
                 await asyncio.gather(*map(wait_for, list(self._visits)))
+
+    def _start_visits(self, tasks: asyncio.TaskGroup) -> None:
+        """Forget the visits that have ended, and start new ones as far as there is room."""
+        visits = self._visits
+        for peer in [peer for peer, visit in visits.items() if visit.done()]:
+            del visits[peer]
+            self._seats.leave(peer)
+        new = list(filter(self._is_welcome, self._member.link.discovery.holders - visits.keys()))
+        if new and len(visits) == MAX_VISITS:
+            self._evict(visits)
+        for peer in random.sample(new, min(len(new), MAX_VISITS - len(visits))):
+            visits[peer] = tasks.create_task(self._keep_visiting(peer))
+            self._seats.seat(peer)
 
     def _is_welcome(self, peer: str) -> bool:
         return not (self._picker.trust.is_shunned(peer) or self._seats.is_evicted(peer))
