@@ -76,7 +76,7 @@ async def test_groups_are_found_by_step_worker_and_reward(machine):
 
 async def test_no_group_is_listed_before_it_can_be_opened(machine, monkeypatch):
     ledger = machine.run.ledger
-    monkeypatch.setattr(ledger, "state", ledger.state_before(ledger.commit_of(4).height))
+    monkeypatch.setattr(ledger, "_state", ledger.state_before(ledger.commit_of(4).height))
     archive = Archive(machine.run, None)
     newest = (await archive.groups()).groups[0]
     assert (await archive.transcript(newest.step, newest.index)).step == 3
