@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .marks import Mark, MarkKind, is_only_value, last_mark, marked_answer
 from .notation import bracket_periods, plain_characters, plain_notation
-from .numerals import find_numerals, period_of, repeating_decimal
+from .numerals import find_numerals, has_decimal_comma, period_of, repeating_decimal
 from .quantity import Quantity
 from .reading import (
     ANSWER_PHRASE,
@@ -198,8 +198,7 @@ def _number_in_formula(formula: str) -> Reading:
 
 def _is_latex_list(formula: str) -> bool:
     """Whether a formula has a comma as in 3,5. LaTeX writes a decimal comma as 3{,}5."""
-    text = plain_notation(formula.replace("{,}", "."))
-    return "," in text and any(numeral.has_decimal_comma for numeral in find_numerals(text))
+    return has_decimal_comma(plain_notation(formula.replace("{,}", ".")))
 
 
 def _stated_number(reply: str) -> Reading:

@@ -150,6 +150,11 @@ def find_numerals(text: str) -> list[Numeral]:
     return numerals
 
 
+def has_decimal_comma(text: str) -> bool:
+    """Whether a text has a number such as 3,5, whose comma separates no thousands."""
+    return "," in text and any(numeral.has_decimal_comma for numeral in find_numerals(text))
+
+
 def repeating_decimal(start: str, period: str) -> Fraction:
     """The value of the decimal `start`, which has a point, with `period` repeated after it without end."""
     places = len(start.partition(".")[2])

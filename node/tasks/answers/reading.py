@@ -8,7 +8,7 @@ from typing import Any
 
 from .marks import MarkKind, last_mark, marked_answer
 from .notation import plain_notation
-from .numerals import MAX_NUMERALS, Numeral, find_numerals
+from .numerals import MAX_NUMERALS, Numeral, find_numerals, has_decimal_comma
 from .quantity import Quantity, are_equal
 from .units import Unit
 
@@ -200,8 +200,7 @@ def read_cell(cell: Any) -> Reading:
     if _ACCOUNTING.fullmatch(text) and not _accounting_number(text):
         return Unreadable.PARENTHESES
     reading = _only_number(text)
-    is_read = not isinstance(reading, Unreadable)
-    if is_read and "," in text and any(numeral.has_decimal_comma for numeral in find_numerals(text)):
+    if not isinstance(reading, Unreadable) and has_decimal_comma(text):
         return Unreadable.DECIMAL_COMMA
     return reading
 
