@@ -47,25 +47,27 @@ class Grading:
         with closing(course):
             _require_enough(course.source.held_out)
             if home is None:
-                exams, warnings = {0: self._of_the_base(course)}, []
+                by_version, warnings = {0: self._of_the_base(course)}, []
             else:
                 with Folder(home).current_run() as run:
-                    exams = dict(self._of_versions(course, run, resolve_step(run, step)))
+                    by_version = dict(self._of_versions(course, run, resolve_step(run, step)))
                     warnings = _doubts(course, run, step)
-        if left_out := len(course.source.held_out) - len(exams[0]):
+        if left_out := len(course.source.held_out) - len(by_version[0]):
             warnings.append(left_out_warning(left_out))
-        every_mark = [marked for marks in exams.values() for marked in marks]
-        failures = Remarks.of(every_mark).failures
-        rewards = {version: [each.scores.rewards for each in marks] for version, marks in exams.items()}
+        all_groups = [group for scored in by_version.values() for group in scored]
+        failures = Remarks.of(all_groups).failures
+        rewards = {
+            version: [group.scores.rewards for group in scored] for version, scored in by_version.items()
+        }
         if all(each is None for tasks in rewards.values() for task in tasks for each in task):
             raise NodeError(f"No sample could be scored: {(*failures, 'every reward returned None')[0]}.")
         if self.threshold is not None:
-            thresholds = [self.threshold] * len(exams[0])
-        elif full_marks := course.full_marks(every_mark):
-            thresholds = [full_marks[marked.replies.task.source] for marked in exams[0]]
+            thresholds = [self.threshold] * len(by_version[0])
+        elif full_marks := course.full_marks(all_groups):
+            thresholds = [full_marks[group.replies.task.source] for group in by_version[0]]
         else:
             thresholds = None
-        return Comparison.of(rewards, thresholds, [*warnings, *(f"{each}." for each in failures)])
+        return Comparison.of(rewards, thresholds, [*warnings, *(f"{failure}." for failure in failures)])
 
     def _check(self, home: Path | None, step: Choice) -> None:
         if not 1 <= self.samples <= MAX_GROUP_SIZE:
