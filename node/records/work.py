@@ -70,6 +70,8 @@ class Lease(Document):
     slot: Slot
     turn: Count = 0
     job: Job
+    policy_hash: Hash | None = None
+    """Of the slot's version, whose number alone may mean other weights on another history."""
 
 
 class Completion(Message):

@@ -43,7 +43,12 @@ class Intake:
     ) -> None:
         run, activity = member.run, member.activity
         self.subject = subject
-        self.board = board = Board(run.id, identity, Roster(run.ledger.credit()))
+        self.board = board = Board(
+            run.id,
+            identity,
+            Roster(run.ledger.credit()),
+            lambda version: run.ledger.commit_of(version).policy_hash,
+        )
         self.desk = Desk(run, board, clock)
         self.verifying_seconds = 0.0
         """What the last group took."""

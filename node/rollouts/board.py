@@ -36,13 +36,20 @@ OLDEST_AUDITION = 64
 
 
 class Board:
-    def __init__(self, run: bytes, trainer: Identity, roster: Roster) -> None:
+    def __init__(
+        self,
+        run: bytes,
+        trainer: Identity,
+        roster: Roster,
+        policy_hash_of: Callable[[int], bytes | None] = lambda version: None,
+    ) -> None:
         self.roster = roster
         self.tally = Tally()
         self.is_paused = False
         """Nothing is lent. Leases that are out may be answered, and wait for their verdicts."""
         self._run = run
         self._trainer = trainer
+        self._policy_hash_of = policy_hash_of
         self._admission = Admission()
         self._epoch = 0
         self._size = 1
@@ -81,7 +88,8 @@ class Board:
         """
         before = self._steps.get(step, {})
         places = {
-            slot.index: before.get(slot.index) or Place(slot, job_for(slot), slot.source in episodic)
+            slot.index: before.get(slot.index)
+            or Place(slot, job_for(slot), slot.source in episodic, self._policy_hash_of(slot.version))
             for slot in slots
         }
         if places.keys() != before.keys() or not all(place.is_done for place in places.values()):
@@ -358,6 +366,7 @@ class Board:
             slot=place.slot,
             turn=place.turn,
             job=place.job,
+            policy_hash=place.policy_hash,
         )
         loan = Loan(lease, lease.sign(self._trainer), now, forecast, held, self.roster[worker].proven)
         place.loans[worker] = self._loans[loan.id] = loan

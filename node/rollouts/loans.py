@@ -53,6 +53,8 @@ class Place:
     job: Job
     """That of the turn that is to be sampled."""
     has_episodes: bool = False
+    policy_hash: bytes | None = None
+    """Of the slot's version."""
     past: Group | None = None
     """The episodes before this turn."""
     loans: dict[str, Loan] = field(default_factory=dict)
