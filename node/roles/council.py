@@ -62,6 +62,11 @@ class Council:
         """Whether we have accepted a next commit, which may therefore be decided already."""
         return self._agreement(self._run.state).kept.accepted != NO_BALLOT
 
+    @property
+    def agreement(self) -> Agreement:
+        """The agreement on the next commit."""
+        return self._agreement(self._run.state)
+
     async def serve(self) -> None:
         await self._member.link.network.serve(AGREE, self._answer, self._run.require_trainer)
 
