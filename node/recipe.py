@@ -19,6 +19,7 @@ LONE = "tasks"
 Numerics = Literal["exact", "bf16"]
 Accept = Literal["verified", "signed"]
 Bound = Annotated[float, Field(ge=1e-12, le=1e3)]
+Drift = Annotated[float, Field(ge=1, le=1e6)]
 Temperature = Annotated[float, Field(ge=0.01, le=100)]
 SourceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,32}$")]
 Weight = Annotated[float, Field(ge=0, le=1e9)]
@@ -208,13 +209,26 @@ class Evaluation(Message):
 
 
 class Verification(Message):
-    """The numerics, and the fields of a `Tolerance`."""
+    """The numerics, the fields of a `Tolerance`, and how far trainers may widen those."""
 
     numerics: Numerics
     logit_error: Bound
     margin: Bound
     pooled_error: Bound
     pooled_loss: Bound
+    max_drift: Drift | None = None
+    """The ceiling on the drift. Unset, the tolerances are never widened."""
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """The fields of the `Tolerance`."""
+        return self.model_dump(exclude={"numerics", "max_drift"})
+
+    def widened(self, drift: float) -> Self:
+        """Scale the tolerances by `drift`, up to the ceiling, as `Tolerance.scaled` does."""
+        factor = min(drift, self.max_drift or 1.0)
+        bounds = {name: factor * bound for name, bound in self.bounds.items()}
+        return self.model_copy(update=bounds | {"pooled_loss": factor * bounds["pooled_loss"]})
 
 
 class Access(Message):

@@ -1,5 +1,6 @@
 """Tolerances from what honest arithmetic was seen to do."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple
 
@@ -34,5 +35,15 @@ def calibrate(honest: Sequence[Evidence]) -> Tolerance:
 
 
 def drift(honest: Sequence[Evidence], tolerance: Tolerance) -> float:
-    """The factor, at least 1, by which `tolerance` must be scaled to leave this honest work its headroom."""
-    return max(HEADROOM * Evidence.pool(honest).logit_error / tolerance.usual_error, 1.0)
+    """The factor, at least 1, by which `tolerance` must be scaled to accept this honest work.
+
+    Its mean error keeps its headroom too. A NaN says nothing of how large errors are, and is passed over.
+    """
+    pooled = Evidence.pool(honest)
+    worst = max(completion.logit_error / slack(len(completion)) for completion in honest)
+    factors = (
+        HEADROOM * pooled.logit_error / tolerance.usual_error,
+        worst / tolerance.logit_error,
+        -pooled.least_lead / tolerance.margin,
+    )
+    return max([1.0, *filter(math.isfinite, factors)])

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
 
-from ...verify import Outcome, Tolerance, dice, examine, judge
+from ...verify import Evidence, Outcome, Tolerance, dice, examine, judge
 from ..errors import NodeError
 from ..recipe import Numerics
-from ..records import Job, Row, pack_ids, unpack_ids
+from ..records import Completion, Job, Row, pack_ids, unpack_ids
 from ..run.manifest import Probe
 from .engine import Engine
 from .model import Policy
@@ -51,8 +52,23 @@ class Arithmetic:
                     raise
         return cls(policy, errors)
 
+    def measure_again(self, engine: Engine, probe: Probe) -> None:
+        """Measure bfloat16 against our own float32 at the policy's version, since training moves it."""
+        policy = self.policy
+        if torch.bfloat16 not in self.errors:
+            return
+        with policy.computing_in(torch.bfloat16):
+            answers = engine.generate(probe.jobs)
+        with suppress(torch.OutOfMemoryError), policy.computing_in(torch.float32):
+            evidence = Evidence.pool(
+                _examine_own(policy, job, row, completion)
+                for job, answer in zip(probe.jobs, answers, strict=True)
+                for row, completion in zip(job.rows, answer, strict=True)
+            )
+            self.errors[torch.bfloat16] = evidence.logit_error
+
     def meet(self, tolerance: Tolerance, warn: Callable[[str], None]) -> None:
-        """Have the policy compute in the fastest type that is good enough. Tolerances can be amended."""
+        """Have the policy compute in the fastest type that is good enough. Tolerances can change."""
         dtype = next((each for each, error in self.errors.items() if error <= tolerance.usual_error), None)
         if dtype is None:
             raise EngineFault(
@@ -84,20 +100,24 @@ def probe_error(engine: Engine, probe: Probe) -> float:
     return float(np.mean(errors)) if 4 * len(errors) > expected else np.inf
 
 
-@torch.no_grad()
 def check_copy(policy: Policy, engine: Engine, tolerance: Tolerance) -> None:
     """Judge, as a trainer would, an engine that has weights of its own against the policy."""
     prompt = [(7 * place + 100) % policy.vocabulary for place in range(_PROMPT)]
     row = Row(prompt=pack_ids(prompt), sample=0, limit=_TOKENS)
     job = Job(nonce=bytes(32), temperature=1.0, stop_ids=(), rows=(row,))
     [[completion]] = engine.generate([job])
-    tokens = unpack_ids(completion.tokens)
-    ids = torch.tensor([[*prompt, *tokens[:-1]]], device=policy.device)
-    keep = torch.arange(_PROMPT - 1, ids.shape[1], device=policy.device)
-    logits = policy.logits(keep, input_ids=ids, use_cache=False)[0]
-    evidence = examine(logits, tokens, completion.proof, dice(job.nonce, [0])[0], job.temperature)
+    evidence = _examine_own(policy, job, row, completion)
     if judge(evidence, tolerance).outcome is Outcome.REJECT:
         raise EngineFault(
             f"The engine disagrees with the weights that it was given: its logits are off by "
             f"{evidence.logit_error:.2g}, and its draws by {evidence.draw_loss:.2g}."
         )
+
+
+@torch.no_grad()
+def _examine_own(policy: Policy, job: Job, row: Row, completion: Completion) -> Evidence:
+    prompt, tokens = unpack_ids(row.prompt), unpack_ids(completion.tokens)
+    ids = torch.tensor([[*prompt, *tokens[:-1]]], device=policy.device)
+    keep = torch.arange(len(prompt) - 1, ids.shape[1], device=policy.device)
+    logits = policy.logits(keep, input_ids=ids, use_cache=False)[0]
+    return examine(logits, tokens, completion.proof, dice(job.nonce, [row.sample])[0], job.temperature)

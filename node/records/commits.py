@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from ...swarm.shards import Blob
 from ...swarm.wire import Count, Document, Hash, Message, PeerId, Signed
-from ..recipe import MAX_SOURCES, Level, Recipe, SourceName
+from ..recipe import MAX_SOURCES, Drift, Level, Recipe, SourceName
 from .work import Name
 
 MAX_CONTRIBUTIONS = 8192
@@ -160,6 +160,8 @@ class Commit(Document):
     orders: Annotated[tuple[Signed, ...], Field(max_length=64)] = ()
     bans: Annotated[tuple[Ban, ...], Field(max_length=64)] = ()
     source: SourceState = SourceState()
+    drift: Drift = 1.0
+    """The factor by which the recipe's tolerances are widened from here on."""
     task_identities: Annotated[bytes, Field(strict=True, max_length=IDENTITY_BYTES << 17)] = b""
     """A hash of each task that the step drew, so that no later evaluation counts one as held out."""
     contributions: Annotated[tuple[Contribution, ...], Field(max_length=MAX_CONTRIBUTIONS)] = ()

@@ -222,7 +222,7 @@ class Transcriber:
 
     @property
     def _tolerances(self) -> dict[str, float]:
-        return self.verification.model_dump(exclude={"numerics"})
+        return self.verification.bounds
 
 
 def _evidence_in(turn: Exhibit) -> Iterator[_Evidence]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ...swarm.bell import Bell
 from ...swarm.collective import Collective
@@ -19,13 +19,14 @@ from ..policy.pack import Witness
 from ..records import Batch, Commit, CommitKind, Contribution, Group
 from ..report.metrics import measure, stamped
 from ..rollouts.curriculum import source_state_after
+from ..rollouts.drift import DEAD_BAND, DriftSchedule, next_drift
 from ..rollouts.hearing import Refuted
 from ..rollouts.plan import plan
 from ..rollouts.rounds import Round, is_for
 from ..rollouts.tally import Tally
 from ..run.chain import RunState
 from ..tasks.marking import Remarks
-from .examining import examine, is_exam_due
+from .examining import evaluate, is_exam_due
 from .intake import Intake
 from .member import Member
 from .team import Team
@@ -44,6 +45,8 @@ class Part(Message):
     refusals: tuple[Contribution, ...]
     remarks: Remarks
     is_left_out: bool
+    requests_drift: bool = False
+    """Its workers' errors call for a measurement of the drift."""
 
 
 PART = Rpc("part", PartRequest, Part, max_reply=1024 * MIB, wait=5.0)
@@ -78,6 +81,9 @@ class Attempts:
         self._parts: dict[bytes, tuple[int, Part]] = {}
         self._parted = Bell()
         self._started: dict[int, float] = {}
+        self._workers: dict[bytes, set[str]] = {}
+        """For our last round: those whose groups we know to be in it."""
+        self._drift_schedule = DriftSchedule()
         member.on_commits.append(self._heed)
 
     async def serve(self) -> None:
@@ -95,7 +101,10 @@ class Attempts:
         self._started = {}
 
     def is_over(self, round_: Round) -> bool:
-        return not is_for(round_, self._run.state) or round_ not in (self._team.pinned, self._team.round)
+        return not self._may_commit(round_, self._run.state) or round_ not in (
+            self._team.pinned,
+            self._team.round,
+        )
 
     async def attempt(self, round_: Round) -> None:
         """Returns if a member fails us. Otherwise it is to be cancelled once the round is over."""
@@ -115,13 +124,21 @@ class Attempts:
             self._activity.warn(f"Step {step} is tried again: {error}.")
             return
         refusals = self._intake.board.tally.settle()
-        part = Part(groups=tuple(groups), refusals=refusals, remarks=remarks, is_left_out=own is None)
+        part = Part(
+            groups=tuple(groups),
+            refusals=refusals,
+            remarks=remarks,
+            is_left_out=own is None,
+            requests_drift=self._intake.take_drift_request(),
+        )
         del own  # Ranks would hold it beside the sum.
         self.sums[round_.id], self._parts[round_.id] = total, (step, part)
         self._parted.ring()
         if round_.leader == self._network.id:
             try:
                 await self._lead(round_, state, total)
+            except _Superseded:
+                return
             finally:
                 self._team.pinned = None
         else:
@@ -132,7 +149,15 @@ class Attempts:
         """The held-out scores of the policy, which must be version `step`, if they are due."""
         run, subject = self._run, self._intake.subject
         is_due = is_exam_due(run, subject, step)
-        return await self._compute(examine, run, subject, step, self._activity) if is_due else {}
+        return await evaluate(run, subject, step, self._activity, self._compute) if is_due else {}
+
+    def _may_commit(self, round_: Round, state: RunState) -> bool:
+        """Whether it is for the next step, and holds no work of a peer that has been shut out since."""
+        return (
+            is_for(round_, state)
+            and all(member in state.trainers for member in round_.members)
+            and all(map(state.may_contribute, self._workers.get(round_.id, ())))
+        )
 
     def _can_verify_in_training(self, state: RunState, step: int) -> bool:
         """That pass needs the rewards, which then read text that is not verified yet. No episode does."""
@@ -150,12 +175,17 @@ class Attempts:
         if self.is_over(round_):  # An amendment may have planned slots that our files cannot fill.
             raise _Superseded
         groups, remarks, claims = await self._intake.collect(round_, defer=defer)
+        workers = _workers_of(groups) | {delivery.worker for delivery in claims.deliveries.values()}
+        if self._intake.expel_if_shut_out(workers):  # One was banned after its groups had been scored.
+            return await self._own_part(round_, defer)
+        self._workers = {round_.id: workers}
         started = self._clock()
         try:
             own = await self._learn(round_, groups, claims.witness if claims.deliveries else None)
             seconds = self._clock() - started
             groups = await self._intake.uphold(groups, claims)
         except Refuted as refuted:  # Each answer now gets a pass of its own, so a step loses one at most.
+            self._workers = {}
             await self._intake.confront(claims, refuted)
             return await self._own_part(round_, defer=False)
         self._time(len(groups), seconds)
@@ -190,12 +220,18 @@ class Attempts:
         self._team.pinned = round_
         remarks = sum((part.remarks for part in parts), Remarks())
         batch, credit = self._join(step, dict(zip(round_.members, parts, strict=True)))
+        self._workers = {round_.id: _workers_of(batch.groups)}
+        if self.is_over(round_):
+            raise _Superseded
         self._show_failures(step, batch, remarks)
         self._activity.doing(f"step {step}: making the patch")
         draft = await self._compute(self._updater.draft, state, round_.id, batch, total)
         if draft.gradient_norm is not None and not math.isfinite(draft.gradient_norm):
             self._activity.warn(f"Step {step}: the gradient is not finite, and was left out.")
+        self._drift_schedule.is_requested |= any(part.requests_drift for part in parts)
+        drift = await self._current_drift(state)
         figures = {
+            "drift": drift if drift > 1 else None,
             "seconds": self._clock() - self._started[step],
             "groups_left_out": len(batch.left_out) or None,
             **remarks.figures,
@@ -210,14 +246,35 @@ class Attempts:
             "patch": draft.patch,
             "batch": draft.batch,
             "source": source_state_after(state, batch.groups),
+            "drift": drift,
             "task_identities": remarks.task_identities,
             "contributions": credit,
             "metrics": stamped(measure(batch.groups, gradient_norm=draft.gradient_norm, **figures)),
         }
         await self._team.agree(
             f"step {step}: committing",
-            lambda now: now.propose(CommitKind.TRAIN, **fields) if is_for(round_, now) else None,
+            lambda now: now.propose(CommitKind.TRAIN, **fields) if self._may_commit(round_, now) else None,
         )
+
+    async def _current_drift(self, state: RunState) -> float:
+        """The drift for the step after `state`, which the policy is. It is measured anew if that is due."""
+        step, ceiling = state.step + 1, state.recipe.verification.max_drift or 1.0
+        current = min(state.drift, ceiling)
+        if not self._drift_schedule.is_due(step, current):
+            return current
+        self._activity.doing(f"step {step}: measuring the errors of honest arithmetic")
+        measured = await self._compute(self._intake.measure_drift, state)
+        drift = next_drift(current, measured, ceiling)
+        self._drift_schedule.record(step, has_widened=drift > current)
+        if drift != current:
+            self._activity.note(f"Step {step}: the tolerances are now {drift:g} times the run's settings.")
+        if measured > DEAD_BAND * ceiling:
+            self._activity.warn(
+                f"Step {step}: honest arithmetic needs {measured:.3g} times the run's tolerances, and "
+                f"verification.max_drift allows {ceiling:g}. Nobody is banned for that, but this trainer "
+                "generates the refused groups itself. Raise that setting, or lower the learning rate."
+            )
+        return drift
 
     async def _part_of(self, round_: Round, trainer: str) -> Part:
         """If a member is gone, its round will be over in a moment."""
@@ -260,3 +317,7 @@ class Attempts:
                 if step <= commit.step:
                     del self._parts[round_id]
                     self._intake.board.tally.restore(part.refusals if round_id != commit.round else ())
+
+
+def _workers_of(groups: Iterable[Group]) -> set[str]:
+    return {worker for group in groups for worker in group.workers}

@@ -19,10 +19,11 @@ from ..policy.versions import Versions
 from ..ranks.conductor import Conductor
 from ..ranks.passes import SpreadPacker
 from ..ranks.policy import SpreadPolicy
-from ..recipe import Recipe, Verification
+from ..recipe import Verification
 from ..records import Job
 from ..report.activity import Activity
 from ..rollouts.calibration import PROMPTS, calibration_jobs, generate_honestly, honest_evidence, trial_jobs
+from ..rollouts.drift import DEFAULT_MAX_DRIFT
 from ..run.folder import Folder
 from ..run.manifest import ModelFacts, Probe
 from ..run.settings import Settings
@@ -68,28 +69,15 @@ class Subject:
     def new_packer(self) -> Packer:
         return SpreadPacker(self.policy) if isinstance(self.policy, SpreadPolicy) else Packer(self.policy)
 
-    def under(self, recipe: Recipe) -> Self:
-        course = self.course.under(recipe)
-        return (
-            self if course is self.course else self._checked(course, self.policy, self.tokenizer, self.date)
-        )
-
-    def differences_under(self, recipe: Recipe) -> str:
-        """How our files would differ from the run's after an amendment. Raises as `under` would."""
-        course = self.course.beside(recipe)
-        try:
-            return self._checked(course, self.policy, self.tokenizer, self.date).course.differences(recipe)
-        finally:
-            if course is not self.course:
-                course.close()
-
     def opening_verification(self, activity: Activity) -> Verification:
         """The run file's tolerances; for any that it leaves out, a calibration, unless the defaults do."""
         asked = self.course.settings.verification
         tolerance = Tolerance()
-        if None in asked.model_dump().values() and not (asked.numerics == "exact" and self._defaults_do()):
+        is_open = None in asked.model_dump(exclude={"max_drift"}).values()
+        if is_open and not (asked.numerics == "exact" and self._defaults_do()):
             tolerance = calibrate(self.measure(activity))
-        verification = asked.over(Verification(numerics=asked.numerics, **asdict(tolerance)))
+        defaults = Verification(numerics=asked.numerics, max_drift=DEFAULT_MAX_DRIFT, **asdict(tolerance))
+        verification = asked.over(defaults)
         if tolerance != Tolerance():
             activity.note(f"Tolerances: {', '.join(f'{name} = {value}' for name, value in verification)}.")
         return verification

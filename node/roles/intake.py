@@ -1,27 +1,31 @@
 """A trainer's own slots: lent to workers, verified and scored."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from ...swarm.identity import Identity, short_id
 from ..policy.compute import Compute
 from ..policy.packing import Packer
 from ..policy.versions import Versions
-from ..records import Ban, Commit, CommitKind, Group, Job, Order, Slot
+from ..records import Ban, Commit, CommitKind, Contribution, Group, Job, Order, Slot
 from ..rollouts.board import Board, Delivery
+from ..rollouts.calibration import honest_drift
 from ..rollouts.checking import tolerance_of
 from ..rollouts.claims import Claims, alleged
 from ..rollouts.curriculum import normalised
 from ..rollouts.desk import Desk
+from ..rollouts.drift import drift_jobs
 from ..rollouts.examiner import Examiner
 from ..rollouts.hearing import Refuted
 from ..rollouts.plan import job_for, open_steps, plan, refill
 from ..rollouts.rounds import Round
 from ..rollouts.standing import Roster
 from ..run.chain import RunState
-from ..tasks.marking import Remarks
+from ..tasks.marking import Marked, Remarks
 from .founding import Subject
 from .member import Member
+from .outages import rescore
 from .playing import Playing
 from .team import Team
 
@@ -64,7 +68,8 @@ class Intake:
         self._compute = compute
         self._examiner = Examiner(run, identity, board, versions, packer, compute, clock, activity.warn)
         self._playing = Playing(board, self.desk)
-        self._bans: asyncio.Queue[Ban] = asyncio.Queue()
+        self._bans: asyncio.Queue[tuple[Ban, float]] = asyncio.Queue()
+        """Each with the drift under which it was proven."""
         member.on_commits.append(self._heed)
 
     def arrange(self, round_: Round) -> None:
@@ -90,9 +95,12 @@ class Intake:
             fresh = [verified.get(index) or alleged(claimed[index]) for index in indices]
             self._activity.doing(f"step {step}: scoring")
             started = self._clock()
-            scored, more = await self._compute(self._score, fresh, state)
-            self.scoring_seconds, remarks = (self._clock() - started) / len(fresh), remarks + more
-            for group in scored:
+            marks = await self._compute(self._score, fresh, state)
+            self.scoring_seconds = (self._clock() - started) / len(fresh)
+            marks = await rescore(self.subject, marks, state.step, self._activity, self._compute)
+            remarks += Remarks.of(marks)
+            for unscored, mark in zip(fresh, marks, strict=True):
+                group = normalised(state, mark.applied_to(unscored))
                 spare = refill(state, group.slot) if group.is_flat else None
                 groups.append(group.model_copy(update={"replaced": spare is not None}))
                 slots += [spare] if spare else []
@@ -100,7 +108,11 @@ class Intake:
             self.desk.posted.ring()
         if not claims:
             self.board.take(step)
-        return groups, remarks, Claims(claims, tolerance_of(state.recipe.verification), self._examiner.packer)
+        return (
+            groups,
+            remarks,
+            Claims(claims, tolerance_of(self._run.state.verification), self._examiner.packer),
+        )
 
     async def uphold(self, groups: list[Group], claims: Claims) -> list[Group]:
         """The groups as verified, once the training pass has run. Raises Refuted if one is not."""
@@ -115,6 +127,27 @@ class Intake:
             raise Refuted
         board.take(step)
         return claims.upheld(groups, findings)
+
+    def expel_if_shut_out(self, workers: Iterable[str]) -> bool:
+        """Drop the groups of those that are convicted, banned or revoked. Returns whether there are any."""
+        state = self._run.state
+        shut_out = [
+            worker for worker in workers if worker in self.convicted or not state.may_contribute(worker)
+        ]
+        for worker in shut_out:
+            self.board.expel(worker, state.step)
+        return bool(shut_out)
+
+    def take_drift_request(self) -> bool:
+        """Whether workers' errors have called for a measurement of the drift since this was last asked."""
+        is_requested, self._examiner.suspects_drift = self._examiner.suspects_drift, False
+        return is_requested
+
+    def measure_drift(self, state: RunState) -> float:
+        """Model work: by what factor our own rollouts need the recipe's tolerances to be widened."""
+        packer = self._examiner.packer
+        with packer.policy.timesheet.doing("verifying"):
+            return honest_drift(packer, drift_jobs(state, self._job_for), state.recipe.verification)
 
     async def confront(self, claims: Claims, refuted: Refuted) -> None:
         """Judge the answer that spoilt the pass, before its slot is filled or dropped."""
@@ -158,29 +191,21 @@ class Intake:
 
     def _enforce(self, ban: Ban | None) -> None:
         if ban is not None:
-            self.board.expel(ban.peer)
+            self.board.expel(ban.peer, self._run.state.step)
             self.convicted[ban.peer] = ban.reason
-            self._bans.put_nowait(ban)
+            self._bans.put_nowait((ban, self._run.state.drift))
 
-    def _score(self, groups: list[Group], state: RunState) -> tuple[list[Group], Remarks]:
+    def _score(self, groups: list[Group], state: RunState) -> list[Marked]:
         course = self.subject.course
         work = [(course.source.for_slot(group.slot), group.rollouts) for group in groups]
         with self.subject.policy.timesheet.doing("scoring"):
-            marks = course.mark(work, self.subject.prompts, state.step)
-        scored = (each.applied_to(group) for group, each in zip(groups, marks, strict=True))
-        return [normalised(state, group) for group in scored], Remarks.of(marks)
+            return course.mark(work, self.subject.prompts, state.step)
 
     async def publish_bans(self) -> None:
         while True:
-            ban, refusals = await self._bans.get(), self.board.tally.settle()
-
-            def build(state: RunState, ban: Ban = ban, refusals: object = refusals) -> Commit | None:
-                is_moot = ban.peer in state.banned or ban.peer in state.trainers
-                return (
-                    None if is_moot else state.propose(CommitKind.ORDER, bans=(ban,), contributions=refusals)
-                )
-
-            if not await self._team.council.commit(build):
+            ban, drift = await self._bans.get()
+            refusals = self.board.tally.settle()
+            if not await self._team.council.commit(partial(_ban_commit, ban, drift, refusals)):
                 self.board.tally.restore(refusals)
             self.convicted.pop(ban.peer, None)
 
@@ -189,9 +214,7 @@ class Intake:
         self.board.is_paused = self._run.state.paused
         for commit in commits:
             named = [Order.decode(signed.body).peer for signed in commit.orders]
-            for peer in (*named, *(ban.peer for ban in commit.bans)):
-                if peer is not None and not self._run.state.may_work(peer):
-                    self.board.expel(peer)
+            self.expel_if_shut_out([*filter(None, named), *(ban.peer for ban in commit.bans)])
         for ban in (ban for commit in commits[-16:] for ban in commit.bans):
             self._activity.warn(
                 f"Banned {short_id(ban.peer)} for {ban.reason.replace('_', ' ')}, with the evidence."
@@ -213,3 +236,10 @@ class Intake:
         if not rests:
             return "waiting for a worker to join"
         return "waiting for a worker whose proofs pass" if all(rests) else "gathering and verifying groups"
+
+
+def _ban_commit(ban: Ban, drift: float, refusals: tuple[Contribution, ...], state: RunState) -> Commit | None:
+    """None if the ban is moot, or if its evidence may prove nothing under tolerances that have widened."""
+    if ban.peer in state.banned or ban.peer in state.trainers or state.drift > drift:
+        return None
+    return state.propose(CommitKind.ORDER, bans=(ban,), contributions=refusals)

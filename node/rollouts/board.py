@@ -57,7 +57,7 @@ class Board:
         """Our places in each step, by their slot's index."""
         self._taken: set[int] = set()
         self._loans: OrderedDict[bytes, Loan] = OrderedDict()
-        """The latest, by lease id; also those that are done with, so that a late answer is known."""
+        """By lease id: those of uncommitted steps, and recent ones that may still be answered."""
         self._loan_bytes = 0
         self._held: dict[str, list[Loan]] = {}
         """The leases that each proven worker owes us."""
@@ -98,8 +98,12 @@ class Board:
         self._schedule = None
 
     def retire(self, committed: int) -> None:
+        """Forget the slots up to step `committed`, and their leases unless those may yet be answered."""
         self._steps = {step: places for step, places in self._steps.items() if step > committed}
         self._taken, self._schedule = self._taken & self._steps.keys(), None
+        for loan in list(self._loans.values()):
+            if loan.lease.slot.step + (0 if loan.answered else OLDEST_AUDITION) <= committed:
+                self._forget(loan)
 
     def filled(self, step: int) -> int:
         return sum(place.is_done for place in self._steps[step].values())
@@ -234,7 +238,9 @@ class Board:
         elif standing.proven and not loan.trusted:
             for each in (each.loan for each in self._deliveries if each.worker == delivery.worker):
                 each.trusted = each.awaited = True
-        if finding.refusal is Refusal.INCONCLUSIVE and (place := self._open_place(loan.lease)):
+        # Sampling is deterministic, so a worker that has delivered before would fail this job again.
+        may_be_honest = finding.evidence and (not finding.rejected or self.roster.is_veteran(delivery.worker))
+        if finding.refusal is not None and may_be_honest and (place := self._open_place(loan.lease)):
             place.doubts += 1
 
     def charge(self, seconds: float, now: float) -> None:
@@ -246,7 +252,7 @@ class Board:
         return self._open_place(lease) is not None
 
     def is_disputed(self, lease: Lease, now: float) -> bool:
-        """Whether an answer to its job was inconclusive, and no other worker is likely to do better."""
+        """Whether a possibly honest answer to its job failed, and no other worker may do better."""
         place = self._open_place(lease)
         return place is not None and place.doubts > self.has_proven(now)
 
@@ -255,14 +261,16 @@ class Board:
             place.group, place.is_done, self._schedule = group, not place.has_episodes, None
             self._unplayed += [place] * place.has_episodes
 
-    def expel(self, worker: str) -> None:
-        """Forget a worker that has lost its right to work, and all of its that is not yet trained on."""
+    def expel(self, worker: str, committed: int) -> None:
+        """Forget a worker that has lost its right to work, and its groups of the steps after `committed`."""
         self._drop([each for each in self._deliveries if each.worker == worker], Refusal.BANNED)
-        for place in self._places():
+        uncommitted = (places for step, places in self._steps.items() if step > committed)
+        for place in (place for places in uncommitted for place in places.values()):
             place.loans.pop(worker, None)
             groups = (place.group,) if place.is_done else (place.past, place.group)
             if turns := sum(group.workers.count(worker) for group in groups if group):
                 place.reopen(place.first_job, None)
+                self._taken.discard(place.slot.step)
                 self.tally.count(worker, Refusal.BANNED, turns)
         self._schedule = None
         self._held.pop(worker, None)
@@ -372,11 +380,14 @@ class Board:
         place.loans[worker] = self._loans[loan.id] = loan
         self._loan_bytes += len(loan.signed.body)
         while len(self._loans) > MAX_LOANS or self._loan_bytes > MAX_LOAN_BYTES:
-            _, oldest = self._loans.popitem(last=False)
-            self._loan_bytes -= len(oldest.signed.body)
+            self._forget(next(iter(self._loans.values())))
         if len(place.loans) > 64:
             del place.loans[next(holder for holder, each in place.loans.items() if not each.awaited)]
         return loan
+
+    def _forget(self, loan: Loan) -> None:
+        del self._loans[loan.id]
+        self._loan_bytes -= len(loan.signed.body)
 
     def _note_answer(self, loan: Loan, now: float) -> None:
         """On receipt, so that a worker's pace and its room for more never hang on the trainer's."""

@@ -1,17 +1,22 @@
 """Honest work done on purpose: to set a run's tolerances, and to hold a suspect against."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 
 from ...swarm.wire import derive
 from ...verify import Evidence
+from ...verify.calibration import drift
 from ..policy.engine import Progress
 from ..policy.packing import Packer
-from ..recipe import Numerics, Sampling
+from ..recipe import Numerics, Sampling, Verification
 from ..records import Completion, Job, Row, pack_ids
-from .checking import observe
+from .checking import observe, tolerance_of
 
 PROMPTS, ROWS = 16, 4
 MOST_TOKENS = 96
+_ROUNDING_ULPS = 2
 
 DTYPES: dict[Numerics, torch.dtype] = {"exact": torch.float32, "bf16": torch.bfloat16}
 
@@ -44,7 +49,21 @@ def generate_honestly(
 def honest_evidence(
     packer: Packer, jobs: list[Job], numerics: Numerics, progress: Progress = lambda done, total: None
 ) -> list[Evidence]:
+    """Generate as a worker would, and return what the verifier sees of each completion."""
     answers = generate_honestly(packer, jobs, numerics, progress)
     return [
-        seen for job, answer in zip(jobs, answers, strict=True) for seen, _ in observe(packer, job, answer)
+        _with_rounding(evidence, completion)
+        for job, answer in zip(jobs, answers, strict=True)
+        for (evidence, _), completion in zip(observe(packer, job, answer), answer, strict=True)
     ]
+
+
+def honest_drift(packer: Packer, jobs: list[Job], verification: Verification) -> float:
+    """The factor, at least 1, by which our own work on `jobs` needs these tolerances to be scaled."""
+    return drift(honest_evidence(packer, jobs, verification.numerics), tolerance_of(verification))
+
+
+def _with_rounding(evidence: Evidence, completion: Completion) -> Evidence:
+    """Count float32's rounding as an error. Our two passes may agree to the bit, and a worker's need not."""
+    rounding = _ROUNDING_ULPS * np.spacing(np.abs(np.frombuffer(completion.proof, "<f4")))
+    return replace(evidence, errors=tuple(np.maximum(evidence.errors, rounding).tolist()))

@@ -58,7 +58,7 @@ class Finding:
 
 
 def tolerance_of(verification: Verification) -> Tolerance:
-    return Tolerance(**verification.model_dump(exclude={"numerics"}))
+    return Tolerance(**verification.bounds)
 
 
 def screen(job: Job, completions: Sequence[Completion], vocabulary: int) -> Finding | None:
@@ -85,6 +85,10 @@ def observe(packer: Packer, job: Job, completions: Sequence[Completion]) -> list
 def check(packer: Packer, job: Job, completions: Sequence[Completion], tolerance: Tolerance) -> Finding:
     malformed = screen(job, completions, packer.policy.vocabulary)
     return malformed or find(observe(packer, job, completions), tolerance)
+
+
+def is_rejected(evidence: Sequence[Evidence], tolerance: Tolerance) -> bool:
+    return any(judge(completion, tolerance).outcome is Outcome.REJECT for completion in evidence)
 
 
 def find(observed: Sequence[tuple[Evidence, Rollout]], tolerance: Tolerance) -> Finding:

@@ -1,26 +1,32 @@
 """The trainer's judgement: each answer gets its verdict, and a proven cheat its ban."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
 from ...swarm.identity import Identity, short_id
 from ...verify import Tolerance
-from ...verify.calibration import HEADROOM, drift
 from ..errors import NodeError
 from ..policy.compute import Compute
 from ..policy.packing import Packer
 from ..policy.versions import Versions
-from ..records import Answer, Ban, Dossier, Exhibit, Group, Lease, Refusal
+from ..records import Answer, Ban, Dossier, Exhibit, Group, Job, Lease, Refusal
 from ..run.folder import Run
 from .board import Board, Delivery
-from .calibration import generate_honestly, honest_evidence
-from .checking import Finding, check, screen, tolerance_of
+from .calibration import generate_honestly, honest_drift
+from .checking import Finding, check, is_rejected, screen, tolerance_of
+from .drift import DEAD_BAND
 from .standing import Standing
 
 MANY_BANS = 1024
 """Beyond this, a key that never delivered is only rested: keys are free, and a ban stays in the ledger."""
+_NEAR = 0.85
+"""The share of the usual error beyond which a worker's errors call for a measurement of the drift."""
+_CONTROL_JOBS = 3
+_UNBOUNDED = Tolerance(logit_error=math.inf, margin=math.inf)
+"""For our own rollouts, which are honest whatever their errors."""
 
 
 @dataclass
@@ -34,12 +40,18 @@ class Examiner:
     clock: Callable[[], float]
     warn: Callable[[str], None]
     _well_formed: WeakSet[Delivery] = field(default_factory=WeakSet)
+    suspects_drift: bool = False
+    """Whether some worker's errors have neared the tolerances. Whoever acts on that resets it."""
 
     async def judge(self, delivery: Delivery) -> Ban | None:
         """Conclude one delivery. Returns a ban to commit, if that proved its worker a cheat."""
         started, trusted = self.clock(), delivery.loan.trusted
-        tolerance = tolerance_of(self.run.state.recipe.verification)
+        tolerance = tolerance_of(self.run.state.verification)
         finding = self.screen(delivery) or await self.compute(self._check, delivery, tolerance)
+        if finding.rejected and finding.evidence and self._deserves_control(delivery.worker):
+            control = await self._control([delivery.loan.lease.job])
+            if not is_rejected(finding.evidence, control):
+                finding, tolerance = replace(finding, refusal=Refusal.INCONCLUSIVE), control
         ban = await self.conclude(delivery, finding, tolerance)
         if finding.refusal is Refusal.INCONCLUSIVE or not trusted:
             self.board.charge(self.clock() - started, self.clock())
@@ -63,9 +75,25 @@ class Examiner:
                 f"Refused a group of step {lease.slot.step} from {short_id(lease.worker)}: "
                 f"{finding.refusal.replace('_', ' ')} ({finding.detail})."
             )
-        if finding.refusal is Refusal.INCONCLUSIVE and board.is_disputed(lease, self.clock()):
-            board.fill(lease, await self.compute(self._settle, lease, tolerance))
-        return await self._prosecute(lease, finding, tolerance)
+        is_near_the_limit = board.roster[lease.worker].recent_error > _NEAR * tolerance.usual_error
+        self.suspects_drift |= is_near_the_limit or finding.refusal is Refusal.INCONCLUSIVE
+        if finding.refusal is not None and finding.evidence and board.is_disputed(lease, self.clock()):
+            board.fill(lease, await self.compute(self._settle, lease))
+        return await self._prosecute(lease, finding)
+
+    def _deserves_control(self, worker: str) -> bool:
+        """Keys are free, so a stranger's rejection earns one only if there is nobody else to work for us."""
+        return self.board.roster.is_veteran(worker) or not self.board.has_proven(self.clock())
+
+    async def _control(self, jobs: list[Job]) -> Tolerance:
+        """Do a suspect's jobs ourselves, and return the tolerances that our own work on them needs.
+
+        The owner's ceiling does not apply: this may spare a worker, and accepts nothing.
+        """
+        verification = self.run.state.verification
+        factor = await self.compute(honest_drift, self.packer, jobs, verification)
+        self.suspects_drift |= factor > DEAD_BAND
+        return tolerance_of(verification).scaled(factor)
 
     def _check(self, delivery: Delivery, tolerance: Tolerance) -> Finding:
         lease = delivery.loan.lease
@@ -73,39 +101,33 @@ class Examiner:
         with self.packer.policy.timesheet.doing("verifying"):
             return check(self.packer, lease.job, delivery.completions, tolerance)
 
-    def _settle(self, disputed: Lease, tolerance: Tolerance) -> Group:
-        """Fill a slot ourselves. Where honest arithmetic is inconclusive once, it would be so for ever."""
+    def _settle(self, disputed: Lease) -> Group:
+        """Fill a slot ourselves. Where honest arithmetic fails once, it would fail for ever."""
+        self.versions.reach(disputed.slot.version)
         [completions] = generate_honestly(self.packer, [disputed.job], "exact")
-        finding = check(self.packer, disputed.job, completions, tolerance.doubtful)
+        finding = check(self.packer, disputed.job, completions, _UNBOUNDED)
         if finding.refusal is not None:
             raise NodeError(
-                f"This trainer's own rollouts fail the run's tolerances ({finding.detail}). "
-                "Put the lines that `rollswarm calibrate` prints in the run file, and start again."
+                f"Version {disputed.slot.version} cannot generate: {finding.detail}. Training has diverged. "
+                "Go back with `rollswarm rollback`, and lower training.learning_rate."
             )
         lease = disputed.model_copy(update={"worker": self.identity.id})
         signed = lease.sign(self.identity)
         answer = Answer(lease=signed.id, completions=completions).sign(self.identity)
         return finding.group(lease, Exhibit(lease=signed, answer=answer))
 
-    async def _prosecute(self, lease: Lease, finding: Finding, tolerance: Tolerance) -> Ban | None:
+    async def _prosecute(self, lease: Lease, finding: Finding) -> Ban | None:
         standing = self.board.roster[lease.worker]
         is_worth_it = self.board.roster.is_veteran(lease.worker) or len(self.run.state.banned) < MANY_BANS
         if not (standing.suspicion.proven and is_worth_it):
             return None
-        # Honest errors can grow as the policy trains, so do the suspect's last job as a control.
-        factor = 1.0
         if finding.evidence:
-            numerics = self.run.state.recipe.verification.numerics
-            factor = drift(await self.compute(honest_evidence, self.packer, [lease.job], numerics), tolerance)
-        standing.review(tolerance.scaled(factor))
-        if standing.suspicion.proven:
-            return await self.compute(self._file, lease.worker, standing)
-        if factor > HEADROOM:
-            self.warn(
-                f"Not banning {short_id(lease.worker)}: honest arithmetic here errs {factor:.1f} times "
-                "what the tolerances expect. Amend them with `rollswarm calibrate RUN.toml --dir DIR`."
-            )
-        return None
+            latest = list(standing.exhibits)[-_CONTROL_JOBS:]
+            jobs = [Lease.decode(exhibit.lease.body).job for exhibit, _ in latest]
+            standing.review(await self._control(jobs or [lease.job]))
+        else:
+            standing.review(tolerance_of(self.run.state.verification))
+        return await self.compute(self._file, lease.worker, standing) if standing.suspicion.proven else None
 
     def _file(self, worker: str, standing: Standing) -> Ban:
         dossier = Dossier(
@@ -117,7 +139,7 @@ class Examiner:
         )
         suspicion = standing.suspicion
         rejections = Counter(each.refusal for _, each in standing.exhibits if each.rejected and each.refusal)
-        if suspicion.rejections >= max(suspicion.error, suspicion.loss):
+        if rejections and suspicion.rejections >= max(suspicion.error, suspicion.loss):
             reason = rejections.most_common(1)[0][0]
         else:
             reason = Refusal.WRONG_WEIGHTS if suspicion.error >= suspicion.loss else Refusal.WRONG_DICE

@@ -64,7 +64,7 @@ class Place:
     contested: bool = False
     """A worker that was counted on has failed it, so nobody holds it alone again."""
     doubts: int = 0
-    """How many of its answers were inconclusive."""
+    """How many of its answers failed that may be honest."""
     kept_until: float = math.inf
     """For how long it may be kept for workers that would finish it sooner."""
 

@@ -11,6 +11,7 @@ import numpy as np
 from ...swarm.errors import BadMessage
 from ...verify import Suspicion
 from ..policy.packing import Packer
+from ..recipe import Verification
 from ..records import (
     Answer,
     Ban,
@@ -20,6 +21,7 @@ from ..records import (
     Dossier,
     Exhibit,
     Group,
+    Job,
     Lease,
     Offer,
     Rollout,
@@ -27,7 +29,8 @@ from ..records import (
     unpack_ids,
 )
 from ..run.chain import RunState
-from .checking import check, tolerance_of
+from .calibration import honest_drift
+from .checking import Finding, check, tolerance_of
 from .offers import own_slots
 from .plan import job_for, plan, refill
 
@@ -63,7 +66,7 @@ def recheck_step(
 def recheck_ban(before: RunState, ban: Ban, dossier: Dossier, at: PackerAt) -> None:
     """Raise BadMessage unless the banned peer's own signed answers prove it a cheat."""
     # Our arithmetic is not the trainer's, and a cheat may sit right on the line in order to discredit it.
-    tolerance, suspicion = tolerance_of(before.recipe.verification).scaled(0.8), Suspicion()
+    tolerance, suspicion = tolerance_of(before.verification).scaled(0.8), Suspicion()
     if len({exhibit.lease.id for exhibit in dossier.exhibits}) < len(dossier.exhibits):
         raise BadMessage(f"the evidence against {ban.peer} repeats an answer")
     for exhibit in dossier.exhibits:
@@ -118,8 +121,7 @@ def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], at:
         ):
             raise BadMessage("its lease is not the job of its slot")
         _require_fit(lease, packer)
-        # Our arithmetic is not the trainer's, so only what is beyond doubt counts.
-        finding = check(packer, job, completions, tolerance_of(state.recipe.verification).doubtful)
+        finding = _check_beyond_doubt(packer, job, completions, state.verification)
         if finding.refusal is not None:
             raise BadMessage(f"its proof fails ({finding.detail})")
         for row, fresh in zip(job.rows, finding.rollouts, strict=True):
@@ -127,6 +129,19 @@ def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], at:
                 raise BadMessage(_NOT_SIGNED)
         longer = (each for each in enumerate(rollouts) if len(each[1].segments) > 2 * number + 2)
         job = job.next_turn({sample: _before(each, number + 1) for sample, each in longer}) or job
+
+
+def _check_beyond_doubt(
+    packer: Packer, job: Job, completions: Sequence[Completion], verification: Verification
+) -> Finding:
+    """Fail only what our own work on the job does not come near. Our arithmetic is not the trainer's."""
+    tolerance = tolerance_of(verification)
+    finding = check(packer, job, completions, tolerance.doubtful)
+    if finding.refusal is None or not finding.evidence:
+        return finding
+    return check(
+        packer, job, completions, tolerance.scaled(honest_drift(packer, [job], verification)).doubtful
+    )
 
 
 def _open(state: RunState, exhibit: Exhibit) -> tuple[Lease, tuple[Completion, ...]]:

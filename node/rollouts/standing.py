@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ...verify import Suspicion, Tolerance
+from ...verify import Evidence, Suspicion, Tolerance
 from ..records import MAX_EXHIBITS, Contribution, Exhibit
 from .checking import Finding
 from .pace import Pace
@@ -12,6 +12,7 @@ from .pace import Pace
 FIRST_REST, LONGEST_REST = 5.0, 600.0
 SENIOR_QUOTA = 32
 MAX_STRANGERS, MAX_VETERANS = 2048, 65536
+_RECENT_TOKENS, _RECENT_GROUPS = 512, 8
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Standing:
     suspicion: Suspicion = Suspicion()  # noqa: RUF009 (frozen)
     exhibits: deque[tuple[Exhibit, Finding]] = field(default_factory=lambda: deque(maxlen=MAX_EXHIBITS))
     """The answers that raised the suspicion, since it was last nil."""
+    recent_error: float = 0.0
+    """A running mean of its logit errors, outside the groups that were rejected."""
     rests_until: float = 0.0
     largest_answer: int = 0
     """In bytes, to any lease that it was given."""
@@ -49,6 +52,10 @@ class Standing:
             self.exhibits.append((exhibit, Finding(finding.refusal, evidence=finding.evidence)))
         elif self.suspicion == Suspicion():
             self.exhibits.clear()
+        if not finding.rejected:
+            pooled = Evidence.pool(finding.evidence)
+            weight = min(max(len(pooled) / _RECENT_TOKENS, 1 / _RECENT_GROUPS), 1.0)
+            self.recent_error += weight * (pooled.logit_error - self.recent_error)
         if finding.refusal is None:
             self.quota += 1
             self.proven = not self.suspicion.rejections

@@ -11,7 +11,7 @@ from ...swarm.errors import BadMessage, Refused
 from ...swarm.identity import Identity, check_signature
 from ...swarm.shards import Blob
 from ...swarm.wire import MIB, Message, PeerId, Signature, Signed, sha256
-from ..recipe import Recipe
+from ..recipe import Recipe, Verification
 from ..records import MAX_VOTERS, Commit, CommitKind, Order, OrderKind, SourceState
 from .manifest import Manifest
 
@@ -65,6 +65,9 @@ class RunState:
     paused: bool = False
     rolled_back: int = 0
     """The version that the last rollback made, or 0. The optimizer starts there, and no slot is older."""
+    amendment: Signed | None = None
+    """The order that set `recipe`, as the ledger holds it. None while the manifest's stands."""
+    drift: float = 1.0
     admitted: frozenset[str] = frozenset()
     banned: Mapping[str, str] = field(default_factory=dict)
     """Why each banned peer is."""
@@ -79,12 +82,21 @@ class RunState:
         """The trainers: the voters, oldest first, and then the others."""
         return list(dict.fromkeys([*self.voters, *self.trainers]))
 
+    @property
+    def verification(self) -> Verification:
+        """The tolerances that are in force: the recipe's, widened by the drift."""
+        return self.recipe.verification.widened(self.drift)
+
     def version_for(self, step: int) -> int:
         """The version from which an uncommitted step is sampled."""
         return max(step - 1 - self.recipe.training.max_lag, self.rolled_back)
 
     def may_work(self, peer: str) -> bool:
         return peer not in self.banned and (peer in self.admitted or not self.recipe.access.private)
+
+    def may_contribute(self, peer: str) -> bool:
+        """Whether its groups may be trained on. A trainer fills a slot itself when no worker can."""
+        return peer in self.trainers or self.may_work(peer)
 
     def require_access(self, peer: str) -> None:
         """Raise Refused if the run is private and not for `peer`."""
@@ -110,6 +122,7 @@ class RunState:
             "policy_hash": self.policy_hash,
             "voters": self.voters,
             "source": self.source,
+            "drift": self.drift,
         }
         link = {"chain": self.chain, "epoch": self.epoch, "height": self.height + 1, "parent": self.head}
         return Commit(kind=kind, **{**link, **kept, **changes})
@@ -137,7 +150,12 @@ class RunState:
         }.get(order.kind, self.voters)
         if not voters:
             raise BadMessage("the order would leave the run without a voter")
-        return self.vet(self.propose(CommitKind.ORDER, epoch=order.epoch, orders=(signed,), voters=voters))
+        # The drift was measured against the tolerances that an amendment may replace.
+        keeps_tolerances = (
+            order.recipe or self.recipe
+        ).verification.bounds == self.recipe.verification.bounds
+        changes = {"epoch": order.epoch, "voters": voters, "drift": self.drift if keeps_tolerances else 1.0}
+        return self.vet(self.propose(CommitKind.ORDER, orders=(signed,), **changes))
 
     def vet(self, commit: Commit) -> Commit:
         """Return `commit`, or raise BadMessage if no signatures would let it come next."""
@@ -170,20 +188,22 @@ class RunState:
             height=commit.height,
             step=commit.step,
             source=commit.source,
+            drift=commit.drift,
             ended=commit.kind is CommitKind.END or (self.ended and commit.kind is not CommitKind.TRAIN),
             banned={**self.banned, **{ban.peer: ban.reason for ban in commit.bans}}
             if commit.bans
             else self.banned,
         )
         for signed in commit.orders:
-            state = state._obey(Order.decode(signed.body))
+            state = state._obey(signed)
         return state
 
-    def _obey(self, order: Order) -> Self:
+    def _obey(self, signed: Signed) -> Self:
+        order = Order.decode(signed.body)
         state, peer = replace(self, orders=order.sequence), order.peer or ""
         match order.kind:
             case OrderKind.AMEND:
-                return replace(state, recipe=order.recipe, ended=False)
+                return replace(state, recipe=order.recipe, amendment=signed, ended=False)
             case OrderKind.ADMIT if order.role == "trainer":
                 return replace(state, trainers=tuple(dict.fromkeys([*self.trainers, peer])))
             case OrderKind.ADMIT:

@@ -20,6 +20,7 @@ from ..recipe import (
     Access,
     Bound,
     Curriculum,
+    Drift,
     Episodes,
     Evaluation,
     Fingerprint,
@@ -171,13 +172,14 @@ class LoraSettings(Lora):
 
 
 class VerificationSettings(Message):
-    """A tolerance that is unset is calibrated when the run is founded, and stays as it is afterwards."""
+    """A tolerance that is unset is calibrated when the run is created. Later, unset means unchanged."""
 
     numerics: Numerics = "exact"
     logit_error: Bound | None = None
     margin: Bound | None = None
     pooled_error: Bound | None = None
     pooled_loss: Bound | None = None
+    max_drift: Drift | None = None
 
     def over(self, fallback: Verification) -> Verification:
         return fallback.model_copy(update=self.model_dump(exclude_none=True))

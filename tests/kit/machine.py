@@ -55,7 +55,7 @@ class Machine:
 
     @property
     def tolerance(self):
-        return tolerance_of(self.run.state.recipe.verification)
+        return tolerance_of(self.run.state.verification)
 
     def job(self, slot):
         prompt = self.subject.prompts.encode(self.subject.course.source.for_slot(slot))

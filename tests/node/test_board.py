@@ -203,7 +203,7 @@ def test_nothing_of_an_expelled_worker_is_trained_on():
     conclude_all(board)
     answer(board, ANN, second)
     being_verified = board.next_delivery(1)
-    board.expel(ANN.id)
+    board.expel(ANN.id, committed=0)
     board.conclude(being_verified, GOOD, Tolerance(), 1)
     assert board.filled(1) == 0 and places(board.lend(BOB.id, 64, 2)) == [(1, 0), (1, 1)]
     assert board.tally.settle() == (Contribution(peer=ANN.id, rejected={"banned": 2}),)
@@ -289,7 +289,7 @@ def test_a_slot_that_a_ban_emptied_before_its_step_was_taken_is_lent_in_the_next
     board = board_of(1)
     answer(board, ANN, *board.lend(ANN.id, 64, 0))
     conclude_all(board)
-    board.expel(ANN.id)
+    board.expel(ANN.id, committed=0)
     board.take(1)
     post(board, 1, 1)
     assert places(board.lend(BOB.id, 64, 2)) == [(1, 0)]
@@ -339,7 +339,7 @@ def test_episodes_that_an_expelled_worker_had_a_turn_in_start_again():
     conclude_all(board, now=2)
     [place] = board.unplayed()
     answered = place.group
-    board.expel(ANN.id)
+    board.expel(ANN.id, committed=0)
     board.advance(place, answered, answered)
     [again] = (each.open(Lease) for each in board.lend(BOB.id, 2, 2))
     assert (again.turn, again.job, board.filled(1)) == (0, first.job, 0)

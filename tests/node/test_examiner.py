@@ -10,12 +10,13 @@ from kit import cheats
 from kit.machine import WORKER, Machine
 from kit.runs import TRAINER, write_run
 from rollswarm.node.policy.compute import Compute
-from rollswarm.node.records import Answer, Dossier, Lease
+from rollswarm.node.records import Answer, Batch, CommitKind, Dossier, Lease
 from rollswarm.node.rollouts.board import Board
 from rollswarm.node.rollouts.examiner import Examiner
 from rollswarm.node.rollouts.plan import plan
-from rollswarm.node.rollouts.recheck import recheck_ban
+from rollswarm.node.rollouts.recheck import recheck_ban, recheck_step
 from rollswarm.node.rollouts.standing import Roster
+from rollswarm.node.rollouts.tally import Tally
 from rollswarm.swarm.errors import BadMessage
 
 
@@ -68,7 +69,8 @@ async def test_a_ban_comes_with_evidence_that_anyone_can_check(tmp_path, model_f
     court = Court(tmp_path, model_folder)
     assert [await court.hear(each) for each in (cheats.honest, work, work)] == [None] * 3
     ban = await court.hear(work)
-    assert (ban.peer, ban.reason, court.board.filled(1)) == (WORKER.id, reason, 1)
+    assert (ban.peer, ban.reason) == (WORKER.id, reason)
+    assert [group.worker for group in court.board.verified(1).values()].count(WORKER.id) == 1
 
     dossier = Dossier.decode(court.machine.run.shards.read(ban.evidence))
     court.recheck(ban, dossier)
@@ -98,15 +100,36 @@ async def test_an_inconclusive_answer_bans_nobody_and_the_trainer_fills_its_slot
         assert group.scored([each.reward for each in expected.rollouts]).rollouts == expected.rollouts
 
 
-async def test_tolerances_that_honest_arithmetic_fails_ban_nobody_and_the_owner_is_told(
+async def test_tolerances_that_honest_arithmetic_fails_ban_nobody_and_stall_no_slot(
     tmp_path, model_folder
 ):
     tight = {"logit_error": 1e-4, "margin": 1e-3, "pooled_error": 1e-4, "pooled_loss": 1e-6}
     court = Court(tmp_path, model_folder, verification={"numerics": "bf16", **tight})
     for _ in range(8):
         assert await court.hear(in_bfloat16) is None
-    assert court.board.filled(1) == 0
-    assert any("Not banning" in each and "rollswarm calibrate" in each for each in court.warnings)
+    assert [group.worker for group in court.board.verified(1).values()] == [TRAINER.id] * 8
+    assert court.board.roster[WORKER.id].rests_until == 0 and court.examiner.suspects_drift
+
+
+async def test_a_trainer_whose_own_rollouts_miss_the_tolerances_goes_on_and_passes_an_audit(
+    tmp_path, model_folder
+):
+    impossible = dict.fromkeys(("logit_error", "margin", "pooled_error", "pooled_loss"), 1e-12)
+    court = Court(tmp_path, model_folder, verification=impossible)
+    for _ in range(16):
+        assert await court.hear(cheats.honest) is None
+    run, groups = court.machine.run, court.board.take(1)
+    assert TRAINER.id in {group.worker for group in groups}
+    commit = run.state.propose(CommitKind.TRAIN, step=1, contributions=Tally().settle(groups))
+    stop_ids = run.manifest.model.stop_ids
+    recheck_step(run.state, commit, Batch(groups=tuple(groups)), stop_ids, lambda _: court.machine.packer)
+
+
+async def test_one_rejected_group_of_a_veteran_is_not_lent_to_it_again(tmp_path, model_folder):
+    court = Court(tmp_path, model_folder)
+    for work in (cheats.honest, off_by(0.01)):
+        assert await court.hear(work) is None
+    assert {group.worker for group in court.board.verified(1).values()} == {WORKER.id, TRAINER.id}
 
 
 async def test_a_calibrated_run_accepts_bfloat16_and_bans_a_cooler_sampler(tmp_path, model_folder):

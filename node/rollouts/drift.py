@@ -1,0 +1,64 @@
+"""Keeping the tolerances current as training changes the errors of honest arithmetic.
+
+The drift is the factor by which the recipe's tolerances are widened. A step's leader measures it on rollouts
+that it generates itself, and commits it with the step. Workers' answers can only bring a measurement forward.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...swarm.wire import derive
+from ..records import Job, Slot
+from ..run.chain import RunState
+from .calibration import PROMPTS, ROWS
+from .plan import plan
+
+DEFAULT_MAX_DRIFT = 16.0
+DEAD_BAND = 1.1
+"""A measurement this close to the drift in force changes nothing, so that sampling noise widens nothing."""
+LEAD = 1.25
+"""A new drift is this much above the measurement, since errors may go on growing before the next."""
+LONGEST_BACKOFF, NARROWING_INTERVAL = 16, 32
+"""In steps: between measurements that workers' errors call for, and between those that they do not."""
+_TOKEN_BUDGET = 1 << 14
+
+
+def drift_jobs(state: RunState, job_for: Callable[[Slot], Job]) -> list[Job]:
+    """Jobs like those of the next step, at their full length, with sampling seeds that no worker has had."""
+    slots = plan(state, state.step + 1)
+    count = min(max(_TOKEN_BUDGET // (ROWS * state.recipe.sampling.max_tokens), 2), PROMPTS)
+    jobs = []
+    for index, slot in zip(range(count), itertools.cycle(slots)):
+        task = slot.task + index // len(slots) * len(slots)
+        job = job_for(slot.model_copy(update={"task": task, "nonce": derive("drift", slot.nonce, index)}))
+        jobs.append(job.model_copy(update={"rows": job.rows[:ROWS]}))
+    return jobs
+
+
+def next_drift(current: float, measured: float, ceiling: float) -> float:
+    """The drift to commit after a measurement. It narrows by half at most, since answers are on their way."""
+    wanted = LEAD * measured if measured > DEAD_BAND else 1.0
+    if measured <= DEAD_BAND * current:
+        wanted = min(max(wanted, current / 2), current)
+    return min(float(f"{wanted:.3g}"), ceiling)
+
+
+@dataclass
+class DriftSchedule:
+    """Decides at which steps a leader measures. One that finds nothing doubles the wait for the next."""
+
+    is_requested: bool = False
+    """Whether some worker's errors have neared the tolerances since the last measurement."""
+    _last_step: float = -math.inf
+    _backoff: int = 1
+
+    def is_due(self, step: int, drift: float) -> bool:
+        waited = step - self._last_step
+        return (self.is_requested and waited >= self._backoff) or (drift > 1 and waited >= NARROWING_INTERVAL)
+
+    def record(self, step: int, *, has_widened: bool) -> None:
+        starts_afresh = has_widened or step - self._last_step >= NARROWING_INTERVAL
+        self._backoff = 1 if starts_afresh else min(2 * self._backoff, LONGEST_BACKOFF)
+        self._last_step, self.is_requested = step, False
