@@ -4,14 +4,20 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar, Self
 
+import zstandard
 from pydantic import Field
 
-from ...swarm.wire import Count, Document, Message, Signed
+from ...swarm.errors import BadMessage
+from ...swarm.wire import KIB, MIB, Count, Document, Message, Signed
 from ..recipe import MAX_GROUP_SIZE, Temperature
 from .words import Halves, Words, unpack_ids
 from .work import Completion, Job, Name, Refusal, Row, Slot
 
 MAX_EXHIBITS = 32
+MAX_EXPANDED = 1024 * MIB
+"""The most that a compressed batch may hold. A larger batch is stored as it is."""
+SMALLEST_SAVING = 32 * KIB
+"""A batch that compression would shrink by less stays in format 1, which every release reads."""
 
 
 class Segment(Message):
@@ -152,6 +158,16 @@ class Group(Message):
         return self.model_copy(update={"rollouts": rollouts})
 
 
+class StoredBatch(Document):
+    """Format 2 of a batch: the bytes of format 1, as one zstd frame."""
+
+    KIND: ClassVar[str] = "batch"
+
+    format: Annotated[int, Field(ge=1)] = 2
+    zstd: Annotated[bytes, Field(strict=True)] | None = None
+    """None in a batch of format 1."""
+
+
 class Batch(Document):
     """A step's scored groups in slot order: enough to replay the step or to verify it again."""
 
@@ -160,6 +176,31 @@ class Batch(Document):
     groups: tuple[Group, ...]
     left_out: tuple[Count, ...] = ()
     """The slots of any trainer whose gradient was not finite. Nothing was learned from them."""
+
+    def encode_compactly(self) -> bytes:
+        """Encode it for storage, with each prompt once.
+
+        Every row has its prompt in the lease and again in the rollout. A lease's signature covers its exact
+        bytes, so they are compressed rather than rewritten.
+        """
+        plain = self.encode()
+        if len(plain) > MAX_EXPANDED:
+            return plain
+        compressed = StoredBatch(zstd=zstandard.compress(plain)).encode()
+        return compressed if len(plain) - len(compressed) >= SMALLEST_SAVING else plain
+
+    @classmethod
+    def decode(cls, data: bytes, limit: int = MAX_EXPANDED) -> Self:
+        """Parse either format. Raises BadMessage, also if it would expand to over `limit` bytes."""
+        if (frame := StoredBatch.decode(data).zstd) is None:
+            return super().decode(data)
+        try:
+            # zstd allocates whatever size a frame declares, so look at that first.
+            if not 0 <= zstandard.frame_content_size(frame) <= limit:
+                raise BadMessage(f"this batch does not expand to {limit:,} bytes or fewer")
+            return super().decode(zstandard.decompress(frame))
+        except zstandard.ZstdError as error:
+            raise BadMessage(f"malformed Batch: {error}") from None
 
     @property
     def learned(self) -> list[Group]:
