@@ -1,7 +1,9 @@
 """The optimizer on disk: safetensors files that are either whole or not used."""
 
 import hashlib
+import itertools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,8 @@ from ..errors import NodeError, describe
 FORMAT = 1
 KEEP = 2
 
+_SET_ASIDE = re.compile(r"([0-9]+)\.aside-[0-9]+")
+
 
 class BadCheckpoint(NodeError):
     """A checkpoint could not be written or read. The ledger's batches can stand in for it."""
@@ -25,7 +29,6 @@ class BadCheckpoint(NodeError):
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.abandoned = folder / "abandoned.safetensors"
 
     def steps(self) -> list[int]:
         """The newest first."""
@@ -70,9 +73,30 @@ class Checkpoints:
         except (OSError, ValueError, SafetensorError) as error:
             raise BadCheckpoint(f"The checkpoint of step {step} is damaged ({describe(error)}).") from None
 
-    def set_aside(self, step: int) -> None:
-        """For one that the ledger has no step for. It must not push out those that it has."""
-        self._path(step).replace(self.abandoned)
+    def set_aside(self, step: int) -> Path:
+        """Give a checkpoint that the ledger does not bear out a name of its own, and return its path.
+
+        There it is never deleted or overwritten, and does not push out those that the ledger does bear out.
+        """
+        paths = (self.folder / f"{step}.aside-{number}.safetensors" for number in itertools.count(1))
+        return self._path(step).rename(next(path for path in paths if not path.exists()))
+
+    def aside(self) -> list[tuple[int, Path]]:
+        """List the checkpoints that were set aside, with their steps, the newest first."""
+        matches = ((_SET_ASIDE.fullmatch(path.stem), path) for path in self.folder.glob("*.safetensors"))
+        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+    def take_back(self, step: int, path: Path) -> None:
+        """Undo `set_aside`. No other checkpoint of that step may be in use."""
+        path.rename(self._path(step))
+
+    def size_in_use(self) -> int:
+        return sum(self._path(step).stat().st_size for step in self.steps())
+
+    def size_aside(self) -> int:
+        """Add up the bytes of those that were set aside, by this version or by 0.1."""
+        unused = (path for path in self.folder.glob("*.safetensors") if not path.stem.isdecimal())
+        return sum(path.stat().st_size for path in unused)
 
     @contextmanager
     def _saving(self, step: int) -> Iterator[Path]:

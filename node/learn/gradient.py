@@ -26,6 +26,9 @@ from .objective import Objective
 
 OpenReference = Callable[[], AbstractContextManager[Packer]]
 
+_SHRINK = 2.0**-84
+"""Brings the largest float32 so low that 2**40 squares of it have a finite sum."""
+
 
 @dataclass(frozen=True)
 class Gradient:
@@ -42,8 +45,17 @@ class Gradient:
     def norm(self) -> float | None:
         if not self.sums:
             return None
-        length = torch.nn.utils.get_total_norm(self.sums.values()) if self.length is None else self.length
-        return float(length) / self.count
+        length = total_norm(list(self.sums.values())) if self.length is None else self.length
+        return length / self.count
+
+
+def total_norm(tensors: Sequence[Tensor]) -> float:
+    """Compute the norm of all the tensors' values. It is finite if they are, however large."""
+    norm = float(torch.nn.utils.get_total_norm(tensors))
+    if norm != math.inf:
+        return norm
+    # Squares overflow float32 from 2e19 on, and not every device has float64.
+    return math.hypot(*(float((tensor * _SHRINK).norm()) for tensor in tensors)) / _SHRINK
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,9 @@ from .master import clamp_into_cells, dithered
 
 PIECE = 1 << 18
 PARTS = ("master", "mean", "square", "count")
+EPSILON = 1e-8
+_LARGEST_NORM = 1e15
+"""A gradient is clipped to this whatever `max_grad_norm` says, since float32 must hold its square."""
 
 
 class Learned(Protocol):
@@ -96,10 +99,11 @@ class Optimizer:
         With no gradient, or one that is not finite, nothing moves, momentum included.
         """
         norm, rate = gradient.norm, training.rate_at(step)
+        max_norm = min(training.max_grad_norm, _LARGEST_NORM)
         for name in self._policy.tensors:
             master, mean, square, count = (self.state[f"{part}/{name}"] for part in PARTS)
             if norm is not None and math.isfinite(norm) and name in gradient.sums:
-                scale = min(1.0, training.max_grad_norm / (norm + 1e-6)) / gradient.count
+                scale = min(1.0, max_norm / (norm + 1e-6)) / gradient.count
                 adamw(
                     [master],
                     [gradient.sums[name].mul_(scale)],
@@ -113,7 +117,7 @@ class Optimizer:
                     beta2=0.999,
                     lr=rate,
                     weight_decay=training.weight_decay,
-                    eps=1e-8,
+                    eps=EPSILON,
                     maximize=False,
                 )
             yield master

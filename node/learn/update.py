@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic
 
 import numpy as np
 import torch
@@ -26,7 +28,11 @@ from .custom import CustomLoss
 from .gradient import Gradient, Thrift, gradient_of
 from .objective import Objective
 from .optimizer import Optimizer, Optimizing
+from .progress import require_progress
 from .reference import Reference
+from .spacing import LONGEST_GAP, is_checkpoint_due
+
+_MOMENTUM_LACKS = "The weights are whole, but the optimizer's momentum lacks"
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class Updater:
         self._mark = b""
         """Stands for the commit of `step`."""
         self._pruned = 0
+        self._save_seconds = 0.0
+        """How long the last checkpoint took. The first that is due is saved, and so timed."""
         self._lock = threading.Lock()
 
     @property
@@ -85,6 +93,10 @@ class Updater:
         """Whether the policy may be ahead of `step`."""
         return self._draft is not None
 
+    @property
+    def tensor_count(self) -> int:
+        return len(self._packer.policy.tensors)
+
     def forget(self) -> None:
         """For when the ledger has been rewound."""
         self.step = self._learned = self._draft = self._versions.held = None
@@ -95,6 +107,18 @@ class Updater:
         while origin > step:
             origin = ledger.state_before(ledger.commit_of(origin).height).rolled_back
         return origin
+
+    def last_checkpoint(self, step: int) -> int:
+        """Find where a replay up to `step` would start. A rollback is as good as a checkpoint."""
+        saved = (saved for saved in self.checkpoints.steps() if saved <= step)
+        return max([*saved, self.origin(max(step, 0))])
+
+    def is_checkpoint_due(self, step: int, longest_gap: int = LONGEST_GAP) -> bool:
+        """Whether a checkpoint of the committed `step` is worth its cost."""
+        training, last_saved = self._run.state.recipe.training, self.last_checkpoint(step)
+        return is_checkpoint_due(
+            training, step, last_saved, self._save_seconds, self._replay_seconds, longest_gap
+        )
 
     def settle(self, step: int, gradients: dict[bytes, Gradient]) -> None:
         """Move to the committed `step`. `gradients` holds, by round, any sum that we took part in."""
@@ -111,20 +135,33 @@ class Updater:
                 with self._doing("learning"):
                     self._optimizer.follow(gradients[commit.round], self._recipe_of(step).training, step)
                 self._learned = step
-            self.step, self._mark = step, derive(commit.encode() if commit else b"")
+            self.step, self._mark = step, _mark_of(commit)
 
     def replay(self, progress: Progress) -> int:
         """Make the optimizer whole from a checkpoint and the batches since. Returns where that began."""
         run, last = self._run, self.step or 0
-        if (start := self._learned) is None or self.missing or start < self.origin(last):
+        start = self._learned
+        if start is None or self.missing or start < self.origin(last) or self._has_aside(start, last):
             start = self._restore(last)
+        lacking: dict[str, list[int]] = {"rollouts": [], "weights": []}
         for step in range(start + 1, last + 1):
             progress(step - start - 1, last - start)
-            commit = run.ledger.commit_of(step)
-            gradient = self._gradient_again(commit)
-            self._versions.reach(step)
+            commit, gradient = run.ledger.commit_of(step), Gradient({}, 0)
+            try:
+                gradient = self._gradient_again(commit)
+                self._versions.reach(step)
+            except MissingShard as error:
+                if error.blob in run.manifest.model.blobs:  # Any peer can give it back.
+                    raise
+                lacking["rollouts" if error.blob == commit.batch else "weights"].append(step)
+                if step < last:  # The next `follow` puts the master right.
+                    continue
+                self._versions.reach(last)
             self._optimizer.follow(gradient, self._recipe_of(step).training, step)
             self._learned = step
+        for what, steps in lacking.items():
+            if steps:
+                self._warn_of_gap(what, steps)
         self._versions.reach_checked(last)
         return start
 
@@ -150,6 +187,7 @@ class Updater:
     def draft(self, state: RunState, round_id: bytes, batch: Batch, gradient: Gradient) -> Draft:
         """Learn the step after `state`. The policy is then that version, until the next `settle`."""
         assert self.is_whole and self.step == state.step, "only a whole optimizer leads"
+        require_progress(self._run, batch, gradient, self._warn)
         shards, policy = self._run.shards, self._versions.reach(state.step)
         with self._lock:
             self._learned = None
@@ -157,16 +195,18 @@ class Updater:
         with self._doing("learning"):
             patch, policy_hash = policy.advance(self._optimizer.step(gradient, state.recipe.training, step))
         with self._doing("patching"):
-            blobs = shards.write(patch), shards.write([batch.encode()])
+            blobs = shards.write(patch), shards.write([batch.encode_compactly()])
         self._versions.held = step
         self._draft = Draft(step, round_id, *blobs, policy_hash, gradient.norm)
         return self._draft
 
     def checkpoint(self) -> None:
         if self.is_whole and self.step:
+            started = monotonic()
             try:
                 with self._doing("saving"):
                     self._optimizer.save(self.checkpoints, self.step)
+                self._save_seconds = monotonic() - started
             except BadCheckpoint as error:
                 self._warn(f"{error} Nothing is lost, but a resume will replay more steps.")
             self._prune(self.step)
@@ -203,6 +243,11 @@ class Updater:
         state, ledger = self._run.state, self._run.ledger
         return state.recipe if step > state.step else ledger.recipe_at(ledger.commit_of(step).height)
 
+    def _replay_seconds(self, step: int) -> float:
+        """In a replay one trainer repeats the training pass of each that made the step."""
+        commit = self._run.ledger.commit_of(step)
+        return commit.metrics.get("time/learning", 0.0) * max(len(commit.members), 1)
+
     def _lacks_function(self, recipe: Recipe) -> bool:
         named, ours = recipe.loss_function, self.loss_function
         return named is not None and (ours is None or ours.digest != named.digest)
@@ -211,18 +256,17 @@ class Updater:
         assert commit.batch is not None, "trainers commit a batch with every step"
         step, recipe = commit.step, self._recipe_of(commit.step)
         if self._lacks_function(recipe):
-            return self._do_without(f"Step {step} used {recipe.loss_function}, which has since been changed.")
-        try:
-            batch = Batch.decode(self._run.shards.read(commit.batch))
-        except MissingShard:
-            return self._do_without(
-                f"The rollouts of step {step} are damaged or missing here, and no peer gave them."
-            )
-        return self.gradient(step, batch, lambda *_: None)
+            cause = f"Step {step} used {recipe.loss_function}, which has since been changed."
+            self._warn(f"{cause} {_MOMENTUM_LACKS} that step.")
+            return Gradient({}, 0)
+        return self.gradient(step, Batch.decode(self._run.shards.read(commit.batch)), lambda *_: None)
 
-    def _do_without(self, cause: str) -> Gradient:
-        self._warn(f"{cause} The weights are whole, but the optimizer's momentum lacks that step.")
-        return Gradient({}, 0)
+    def _warn_of_gap(self, what: str, steps: list[int]) -> None:
+        which, those = f"step {steps[0]}", "that step"
+        if len(steps) > 1:
+            which, those = f"{len(steps)} steps, from {steps[0]} to {steps[-1]},", "those steps"
+        cause = f"The {what} of {which} are damaged or missing here, and no peer gave them."
+        self._warn(f"{cause} {_MOMENTUM_LACKS} {those}.")
 
     def _resolve_draft(self, step: int) -> None:
         draft, self._draft = self._draft, None
@@ -248,26 +292,49 @@ class Updater:
         """Load the newest checkpoint of this history up to step `last`, or start from its origin."""
         with self._lock:
             self._learned, self.missing = None, set()
-        policy, run, origin = self._versions.policy, self._run, self.origin(last)
+        checkpoints, origin = self.checkpoints, self.origin(last)
         vars(self).pop("_optimizer", None)  # Two would not fit in memory.
         self._versions.load_base()
-        if sweep_drafts(self.checkpoints.folder):
+        if sweep_drafts(checkpoints.folder):
             self._warn("A checkpoint was left half written. Using the one before it.")
-        for step in (each for each in self.checkpoints.steps() if each > origin):
-            if step <= last:
-                try:
-                    self._optimizer = self._saved_optimizer(step)
-                except BadCheckpoint as error:
-                    self._warn(f"{error} Using the one before it.")
-                    continue
-                self._optimizer.publish()
-                self._versions.held = None
-                if policy.hash() == run.ledger.commit_of(step).policy_hash:
-                    self._learned = self._versions.held = step
+        for step in (step for step in checkpoints.steps() if step > last):
+            self._set_aside(step, f"is ahead of the ledger, which ends at step {last}")
+        in_use = [step for step in checkpoints.steps() if step > origin]
+        for step, path in checkpoints.aside():
+            if max([origin, *in_use]) < step <= last:  # The ledger has since come that far.
+                checkpoints.take_back(step, path)
+                with suppress(BadCheckpoint):
+                    if self._load(step):
+                        return step
+                checkpoints.set_aside(step)
+        for step in in_use:
+            try:
+                if self._load(step):
                     return step
-            self.checkpoints.set_aside(step)
+                self._set_aside(step, "has other weights than the ledger's version of that step")
+            except BadCheckpoint as error:
+                self._warn(f"{error} Using the one before it.")
         self._start_afresh(origin)
         return origin
+
+    def _load(self, step: int) -> bool:
+        """Load the checkpoint of `step`. Returns whether its weights are the ledger's."""
+        vars(self).pop("_optimizer", None)
+        self._optimizer = self._saved_optimizer(step)
+        self._optimizer.publish()
+        self._versions.held = None
+        if self._versions.policy.hash() != self._run.ledger.commit_of(step).policy_hash:
+            return False
+        self._learned = self._versions.held = step
+        return True
+
+    def _set_aside(self, step: int, reason: str) -> None:
+        path = self.checkpoints.set_aside(step)
+        self._warn(f"The checkpoint of step {step} {reason}. It is kept as {path}, until you delete it.")
+
+    def _has_aside(self, start: int, last: int) -> bool:
+        """Whether a checkpoint that was set aside may spare part of a replay from `start` to `last`."""
+        return any(start < step <= last for step, _ in self.checkpoints.aside())
 
     def _start_afresh(self, step: int) -> None:
         self._learned, self.missing = None, set()
@@ -285,3 +352,10 @@ class Updater:
 
     def _new_reference(self) -> Reference:
         return Reference(self._run, self._packer)
+
+
+def _mark_of(commit: Commit | None) -> bytes:
+    """Hash values, not an encoding, which would change once a release adds a field."""
+    if commit is None:
+        return derive(b"")
+    return derive(commit.height, commit.parent, commit.round or b"", commit.policy_hash)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...swarm.wire import Message
 from ...verify import Evidence
-from ..learn.gradient import Gradient
+from ..learn.gradient import Gradient, total_norm
 from ..learn.optimizer import Optimizer
 from ..policy.pack import Transcript
 from ..recipe import Training
@@ -220,8 +220,8 @@ class KeepGradient(Request):
 
     def carry_out(self, ours: Holdings) -> Kept:
         ours.gradients[self.number] = sums = ours.model.gradient()
-        length = torch.nn.utils.get_total_norm([each for each in sums.values() if len(each)])
-        return Kept(names=tuple(sums), length=Values.of(length))
+        length = total_norm([each for each in sums.values() if len(each)])
+        return Kept(names=tuple(sums), length=Values.of(torch.tensor(length)))
 
 
 class ZeroGradient(Request):

@@ -11,6 +11,9 @@ from ..rollouts.board import OLDEST_AUDITION
 from ..run.folder import Folder, Run
 from ..run.needs import Needs, amount
 
+CAPPED_GAP = OLDEST_AUDITION // 2
+"""The most steps between checkpoints under a cap. Two such gaps are within the steps that are kept anyway."""
+
 
 def reserve(run: Run) -> int:
     """The disk for a trainer's checkpoints, the next among them, and its next landmark."""
@@ -33,7 +36,7 @@ class Pruning:
         needed = min(
             replayed, run.landmarks.step, step - OLDEST_AUDITION - run.state.recipe.training.max_lag - 1
         )
-        coming = reserve(run) + self._checkpoints.abandoned.exists() * Needs.of(run.manifest.model).checkpoint
+        coming = reserve(run) + self._checkpoints.size_aside()
         coming += 4 * sum(on_disk(blob.size) for blob in _blobs(run.ledger.commit_of(step)))
         excess = self._folder.size(beside=self._checkpoints.folder) + coming - self._cap
         if excess <= 0:

@@ -5,16 +5,19 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...swarm.errors import Unreachable
-from ...swarm.shards import MissingShard
+from ...swarm.shards import Blob, MissingShard
 from ..learn.gradient import Gradient
 from ..learn.handover import fetch_optimizer, serve_optimizer
+from ..learn.spacing import LONGEST_GAP
 from ..learn.update import Updater
 from ..policy.compute import Compute
 from ..records import Commit, CommitKind
 from ..run.chain import RunState
+from ..run.routes import patches
 from .member import Member
-from .pruning import Pruning
+from .pruning import CAPPED_GAP, Pruning
 from .stock import Stock
+from .storage import StorageForecast
 from .team import Team
 
 
@@ -42,7 +45,9 @@ class Upkeep:
         self._pruning = (
             Pruning(folder, self._run, updater.checkpoints, max_disk) if folder and max_disk else None
         )
-        team.say(saved=self._last_checkpoint(self._run.state.step))
+        self._longest_gap = CAPPED_GAP if max_disk else LONGEST_GAP
+        self._forecast = folder and StorageForecast(folder, self._run, updater, self._activity, max_disk)
+        team.say(saved=self._updater.last_checkpoint(self._run.state.step))
 
     @property
     def must_replay(self) -> bool:
@@ -58,17 +63,21 @@ class Upkeep:
     async def keep_up(self, sums: dict[bytes, Gradient]) -> None:
         """Return with the policy at the ledger's last step. The optimizer follows, if `sums` let it."""
         member, updater = self._member, self._updater
+        if self._forecast and self._forecast.is_due():
+            await asyncio.to_thread(self._forecast.review)
         while (step := max(self._run.state.step, 0)) != (before := updater.step) or updater.has_draft:
             if before is None or step > before + 1:
                 self._team.say(ready=False)
-            start = self._last_checkpoint(step) if before is None else before
+            start = self._updater.last_checkpoint(step) if before is None else before
             oldest = self._run.state.version_for(step + 1)  # That we may have to verify.
             if not (await self._stock.gather(start, step) and await self._stock.gather(step, oldest)):
                 await member.pause()
                 continue
             self._activity.doing("loading the model" if before is None else f"step {step}: applying it")
             await member.mending(lambda: self._compute(updater.settle, step, sums))
-            self._team.say(whole=updater.is_whole, saved=self._last_checkpoint(step))
+            self._team.say(whole=updater.is_whole, saved=self._updater.last_checkpoint(step))
+            if before is None and step:
+                await self._bridge_lost_patches(step)
             if before is None and step and updater.is_whole:
                 self._tell_resumed(step)
             elif step != before and step:
@@ -78,10 +87,15 @@ class Upkeep:
     async def replay(self) -> None:
         self._team.say(ready=False)
         last = self._updater.step or 0
-        for commit in map(self._run.ledger.commit_of, range(self._last_checkpoint(last) + 1, last + 1)):
-            for shard in commit.batch.shards if commit.batch else ():
-                self._run.shards.get(shard)  # Drops it if it is damaged.
+        for commit in map(
+            self._run.ledger.commit_of, range(self._updater.last_checkpoint(last) + 1, last + 1)
+        ):
+            for blob in filter(None, (commit.batch, commit.patch)):
+                await asyncio.to_thread(self._drop_damaged, blob)
             await self._fetch_batch(commit)
+            if commit.patch is not None:
+                with suppress(Unreachable):
+                    await self._member.fetch_once(commit.patch)
         progress = self._activity.doing("replaying steps", "%")
         self._tell_resumed(await self._member.mending(lambda: self._compute(self._updater.replay, progress)))
         self._team.say(whole=self._updater.is_whole)
@@ -119,7 +133,7 @@ class Upkeep:
     async def _finish(self, commit: Commit) -> None:
         await self._fetch_batch(commit)
         training = self._run.state.recipe.training
-        if commit.step % training.checkpoint_every == 0 or commit.step == training.steps:
+        if self._updater.is_checkpoint_due(commit.step, self._longest_gap):
             self._activity.doing(f"step {commit.step}: saving a checkpoint")
             await self._compute(self._updater.checkpoint)
         if self._run.lacks_landmark(due := commit.step - commit.step % training.snapshot_every):
@@ -129,6 +143,21 @@ class Upkeep:
         await self._fetch_best()
         if self._pruning is not None:
             await asyncio.to_thread(self._pruning.make_room, self._member.wanted_by_peers)
+
+    async def _bridge_lost_patches(self, step: int) -> None:
+        """Keep `step` as a landmark if a patch since the last is gone, or no new peer could get past it."""
+        run = self._run
+
+        def is_one_lost() -> bool:
+            return any(run.shards.missing(patch) for patch, _ in patches(run, run.landmarks.step, step))
+
+        if await asyncio.to_thread(is_one_lost):
+            with suppress(MissingShard):
+                await self._compute(self._mark, step)
+
+    def _drop_damaged(self, blob: Blob) -> None:
+        for shard in blob.shards:
+            self._run.shards.get(shard)
 
     async def _fetch_batch(self, commit: Commit) -> None:
         if commit.batch is not None:
@@ -143,11 +172,6 @@ class Upkeep:
 
     def _donors(self) -> list[str]:
         return [peer for peer, pulse in self._team.heard.items() if pulse.whole]
-
-    def _last_checkpoint(self, step: int) -> int:
-        """A rollback is as good as one."""
-        saved = (each for each in self._updater.checkpoints.steps() if each <= step)
-        return max([*saved, self._updater.origin(max(step, 0))])
 
     def _tell_resumed(self, start: int) -> None:
         last = self._updater.step or 0

@@ -146,7 +146,8 @@ def free_disk(folder: Path) -> int:
 
 
 def amount(size: float) -> str:
-    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    units = (1e12, "TB"), (1e9, "GB"), (1e6, "MB")
+    unit, name = next(((unit, name) for unit, name in units if size >= unit), (1e3, "kB"))
     return f"{size / unit:.1f} {name}"
 
 

@@ -86,3 +86,59 @@ def test_weights_that_do_not_match_the_ledger_are_never_used(run_file, tmp_path)
     with pytest.raises(NodeError, match=r"Version 2.*does not have the hash"):
         versions.reach_checked(2)
     assert versions.reach_checked(2) is versions.policy
+
+
+def test_checkpoints_ahead_of_the_ledger_are_kept_and_used_once_it_has_caught_up(
+    run_file, uninterrupted, tmp_path
+):
+    first = Machine(run_file, tmp_path)
+    ledger, folder = first.run.ledger.path, first.updater.checkpoints.folder
+    first.train(until=1)
+    backup = ledger.read_bytes()
+    for step in (2, 3):
+        first.train(until=step)
+        first.updater.checkpoint()
+    later_commits = first.run.ledger.page(2)
+    saved = {path.read_bytes() for path in folder.iterdir()}
+
+    ledger.write_bytes(backup)
+    restored = Machine(run_file, tmp_path)
+    assert {path.read_bytes() for path in folder.iterdir()} == saved
+    assert "step 3 is ahead of the ledger" in restored.warnings[0]
+
+    for certificate in later_commits:
+        restored.run.ledger.append(certificate)
+    restored.updater.settle(3, {})
+    assert restored.updater.replay(lambda *_: None) == 3
+    assert restored.train(until=5) == uninterrupted
+
+
+def test_another_history_neither_uses_nor_overwrites_the_checkpoints_of_the_first(run_file, tmp_path):
+    machine = Machine(run_file, tmp_path)
+    ledger, folder = machine.run.ledger.path, machine.updater.checkpoints.folder
+    backup, saved = ledger.read_bytes(), set()
+    for rewards in ([0, 0, 0, 1], [1, 0, 0, 0]):
+        machine.train(1, lambda groups, rewards=rewards: [group.scored(rewards) for group in groups])
+        machine.updater.checkpoint()
+        saved.add((folder / "1.safetensors").read_bytes())
+        ledger.write_bytes(backup)
+        machine = Machine(run_file, tmp_path)
+    machine.train(until=1)
+    assert Machine(run_file, tmp_path).resumed_from == 0
+    assert len(saved) == 2 and {path.read_bytes() for path in folder.iterdir()} == saved
+
+
+def test_a_replay_passes_over_lost_rollouts_and_patches_with_one_warning_each(run_file, tmp_path):
+    first = Machine(run_file, tmp_path)
+    hashes = first.train(until=5)
+    first.versions.mark()
+    commits = [first.run.ledger.commit_of(step) for step in (1, 2, 3, 4)]
+    first.run.shards.discard([commits[0].batch, commits[1].batch, commits[2].patch, commits[3].patch])
+    again = Machine(run_file, tmp_path)
+    assert [warning.split(" are ")[0] for warning in again.warnings] == [
+        "The rollouts of 2 steps, from 1 to 2,",
+        "The weights of 2 steps, from 3 to 4,",
+    ]
+    assert again.versions.policy.hash().hex() == hashes[5]
+    again.updater.checkpoint()
+    assert Machine(run_file, tmp_path).resumed_from == 5
