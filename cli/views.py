@@ -97,6 +97,8 @@ def status_view(status: Status, activity: Activity) -> RenderableType:
         facts.add_row("abandoned", f"step {Steps.of(status.abandoned_steps)}, by the owner's recovery")
     if status.connection:
         facts.add_row("network", plain(status.connection))
+    for notice in status.notices:
+        facts.add_row("held up", plain(notice, "yellow"))
     facts.add_row("policy", status.policy_hash)
     for name, title in (("reward", "reward"), ("eval_reward", "held out")):
         if name in status.metrics:

@@ -11,7 +11,7 @@ from .episode_alerts import counted, failing_environment, failing_tools, remedy_
 from .panels import Alert, Health
 from .quorum import quorum_words
 from .scene import Scene
-from .sightings import CATCHING_UP, EVALUATING, Disk
+from .sightings import CATCHING_UP, EVALUATING, WAITING_FOR_A_REWARD, Disk
 from .tempo import seconds_a_step, seconds_waited, steps_of
 from .words import duration, size
 
@@ -102,6 +102,15 @@ def _no_step(scene: Scene) -> Iterator[Alert]:
     is_unheard = bool(sightings.busy) and not reports  # For all we know, it is evaluating.
     if pace is None or doing in (EVALUATING, CATCHING_UP) or is_unheard:
         patience = max(patience + 2 * evaluation, LONG_STALL)
+    if any(report.doing == WAITING_FOR_A_REWARD for report in reports):
+        yield Alert(
+            kind="no_step",
+            severity="critical",
+            text="A reward is down, and the trainer tries it again until it works.",
+            remedy="The trainer's screen and `rollswarm status DIR` name the function and its error. "
+            "Bring its service back: no score is lost meanwhile.",
+        )
+        return
     if waited <= patience:
         return
     if is_unheard:

@@ -8,7 +8,7 @@ from ..records import Refusal
 from ..run.chain import BY_THE_OWNER
 from .panels import Condition
 from .scene import Scene
-from .sightings import Sighting, Sightings
+from .sightings import WAITING_FOR_A_REWARD, Sighting, Sightings
 from .status import Peer
 from .tempo import seconds_a_step
 from .words import duration
@@ -98,6 +98,11 @@ class Conditions:
         if not is_reachable:
             nor = ", and no other trainer hears it" if sightings.reports else ""
             return Condition.UNREACHABLE, f"It does not answer this node{nor}."
+        if any(peer.id in seen.outdated for seen in sightings.reports.values()):
+            return (
+                Condition.OUT_OF_DATE,
+                "It cannot share a step with the others until it upgrades rollswarm.",
+            )
         if self._status.paused:
             return Condition.IDLE, "The run is paused."
         if report is None and peer.id in sightings.busy:
@@ -106,6 +111,8 @@ class Conditions:
             return Condition.WORKING, "The other trainers hear it, though this node does not."
         if not report.has_quorum:
             return Condition.IDLE, "It waits for a quorum of trainers."
+        if report.doing == WAITING_FOR_A_REWARD:
+            return Condition.IDLE, "It waits for a reward that is down."
         if not report.is_ready and self._status.step:
             return Condition.OUT_OF_DATE, "It cannot take part in a step yet."
         return (

@@ -19,6 +19,7 @@ SILENCE = 60.0
 """Seconds after which a connected worker counts as hung. A live one asks for the ledger every 5."""
 
 WAITING_FOR_WORKERS, EVALUATING, CATCHING_UP = "waiting for workers", "evaluating", "catching up"
+WAITING_FOR_A_REWARD = "waiting for a reward that is down"
 BUSY = TOO_OFTEN, TOO_MANY = "this peer asks for reports too often", "too many peers ask it for reports"
 """Refusals that show a trainer to be alive."""
 
@@ -75,6 +76,8 @@ class Report(Message):
     workers: Annotated[tuple[Sighting, ...], Field(max_length=MAX_SIGHTINGS)] = ()
     left_out: Count = 0
     """Connected workers for which there was no room."""
+    outdated: Annotated[tuple[Id, ...], Field(max_length=MAX_VOTERS)] = ()
+    """The trainers that must upgrade rollswarm to take part in steps."""
 
 
 REPORT = Rpc("report", ManifestRequest, Report, max_reply=3 * MIB)

@@ -11,6 +11,7 @@ from ...swarm.rate import Allowances
 from ...swarm.wire import MIB
 from ..policy.compute import name_of
 from ..records import Commit, Refusal
+from ..report.notices import NoticeFile, notices_of
 from ..report.sightings import (
     CATCHING_UP,
     EVALUATING,
@@ -18,6 +19,7 @@ from ..report.sightings import (
     REPORT,
     TOO_MANY,
     TOO_OFTEN,
+    WAITING_FOR_A_REWARD,
     WAITING_FOR_WORKERS,
     Disk,
     Report,
@@ -41,6 +43,9 @@ _VERSIONS_OF_DISK = 7
 """A checkpoint takes six times a version's bytes, and a snapshot one."""
 
 _PHRASES = {
+    WAITING_FOR_A_REWARD: WAITING_FOR_A_REWARD,
+    "must upgrade": "only voting: it must upgrade rollswarm",
+    "to upgrade": "waiting for a trainer to upgrade rollswarm",
     "quorum": "waiting for a quorum",
     "waiting for the other trainers": "waiting for the other trainers",
     "holds the optimizer": "waiting for a trainer that holds the optimizer",
@@ -102,6 +107,18 @@ class Reporter:
         self._member.own_report = self.report
         await self._member.link.network.serve(REPORT, self._tell, self._admit)
 
+    async def post_notices(self) -> None:
+        """Keep in the run's folder what holds this trainer up, for `rollswarm status`."""
+        file, posted = NoticeFile(self._run.path), None
+        try:
+            while True:
+                notices = notices_of(self._member.activity.now.text, self._team.outdated)
+                if notices != posted:
+                    file.write(posted := notices)
+                await asyncio.sleep(FRESH_SECONDS / 2)
+        finally:
+            file.write([])
+
     async def report(self) -> Report:
         """Made at most once a second, however many ask."""
         async with self._making:
@@ -159,6 +176,7 @@ class Reporter:
             leads=team.own.leads is not None,
             has_quorum=team.has_quorum,
             hears=team.own.hears,
+            outdated=tuple(team.outdated),
             since_step=None if self._stepped is None else now - self._stepped,
             waited=now - self._waiting_since,
             disk=self._disk(),

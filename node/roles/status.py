@@ -1,28 +1,49 @@
 """`rollswarm status`: from a folder without loading torch, or from the swarm by invite."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ...swarm.errors import SwarmError
 from ...swarm.identity import Identity
 from ..report.activity import Activity
+from ..report.notices import NoticeFile, notices_of
+from ..report.sightings import REPORT, WAITING_FOR_A_REWARD
 from ..report.status import Status
 from ..run.folder import Folder
 from ..run.invite import Invite
+from ..run.sync import ManifestRequest
 
 if TYPE_CHECKING:
     from .member import Member
+
+_REPORT_SECONDS = 2.0
 
 
 async def read_status(target: Folder | Invite, key: Identity | None, activity: Activity) -> Status:
     if isinstance(target, Folder):
         with target.current_run() as run:
-            return replace(
-                Status.of(run), connection=target.recall().connection if target.is_running() else None
-            )
+            if not target.is_running():
+                return Status.of(run)
+            notices = NoticeFile(run.path).read()
+            return replace(Status.of(run), connection=target.recall().connection, notices=notices)
 
     from .observer import observe
 
     async def read(member: "Member") -> Status:
-        return Status.of(member.run)
+        by_trainer = await asyncio.gather(*(_ask_notices(member, trainer) for trainer in member.trainers()))
+        notices = dict.fromkeys(notice for notices in by_trainer for notice in notices)
+        return replace(Status.of(member.run), notices=tuple(notices))
 
     return await observe(target, key, activity, read)
+
+
+async def _ask_notices(member: "Member", trainer: str) -> list[str]:
+    with suppress(SwarmError, TimeoutError):
+        async with asyncio.timeout(_REPORT_SECONDS):
+            report = await member.link.network.call(trainer, REPORT, ManifestRequest(run=member.run.id))
+        return notices_of(
+            WAITING_FOR_A_REWARD if report.doing == WAITING_FOR_A_REWARD else "", report.outdated
+        )
+    return []

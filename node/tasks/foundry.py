@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import NodeError, Transient, describe
 from ..run.reference import line_of
 from .episodes.environment import awaited, call_by_name, close, is_environment
-from .process import LOADING_SECONDS, Lost, Process, open_line
+from .process import LOADING_SECONDS, Killed, Lost, Process, open_line
 from .wanted import Wanted
 
 
@@ -34,17 +34,12 @@ class Foundry:
     def make(self, wanted: Wanted, given: dict[str, int]) -> Any:
         """What a function returns for these arguments, or an environment's `reset`."""
         with self._turn:
-            if self._is_closed:
-                raise Transient("The trainer has stopped.")
-            if self._process is None or not self._process.is_alive:
-                self._process, self._loaded = Process(__name__, "A source of tasks"), []
-            if wanted not in self._loaded:
-                try:
-                    self._ask(self._process, wanted, LOADING_SECONDS)
-                except Botched as error:
-                    raise NodeError(f"Loading {wanted.use} {error}.") from None
-                self._loaded.append(wanted)
-            return self._ask(self._process, (self._loaded.index(wanted), given), self._timeout)
+            with suppress(Killed):  # Passing over the seed would change the run's tasks.
+                return self._make(wanted, given)
+            try:
+                return self._make(wanted, given)
+            except Killed as error:
+                raise Botched(str(error)) from None
 
     def close(self) -> None:
         self._is_closed = True
@@ -53,10 +48,26 @@ class Foundry:
             with self._turn:
                 self._process.end()
 
+    def _make(self, wanted: Wanted, given: dict[str, int]) -> Any:
+        if self._is_closed:
+            raise Transient("The trainer has stopped.")
+        if self._process is None or not self._process.is_alive:
+            self._process, self._loaded = Process(__name__, "A source of tasks"), []
+        if wanted not in self._loaded:
+            try:
+                self._ask(self._process, wanted, LOADING_SECONDS)
+            except Botched as error:
+                raise NodeError(f"Loading {wanted.use} {error}.") from None
+            self._loaded.append(wanted)
+        return self._ask(self._process, (self._loaded.index(wanted), given), self._timeout)
+
     def _ask(self, process: Process, request: object, timeout: float) -> Any:
         try:
             process.send(request)
             answer = process.receive(timeout)
+        except Killed:
+            process.end()
+            raise
         except (TimeoutError, Lost) as error:
             process.end()
             raise Botched(str(error) or f"took over {timeout:g} s") from None

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from pydantic import field_serializer
+
+from ...swarm.privacy import without_paths
 from ...swarm.wire import Message
 from ..records import IDENTITY_BYTES, Group, Rollout
 from .scorer import Replies, Scores
@@ -38,6 +41,11 @@ class Remarks(Message):
     """Each figure's total, and how many values went into it."""
     task_identities: bytes = b""
     """Of the tasks that were scored, as `Commit.task_identities` holds them."""
+
+    @field_serializer("failures")
+    def _without_paths(self, failures: tuple[str, ...]) -> tuple[str, ...]:
+        """Other trainers get these, and a reward's name or exception may hold a path of this machine."""
+        return tuple(map(without_paths, failures))
 
     @classmethod
     def of(cls, marks: Iterable[Marked]) -> Self:

@@ -33,6 +33,10 @@ class Lost(Exception):
     """The process hung or died. The message goes on from a function's name."""
 
 
+class Killed(Lost):
+    """A signal ended it that most likely came from outside, as when memory runs out."""
+
+
 class Process:
     """Ended by `end`, by being collected, and with us. It has a session of its own, so it gets no Ctrl-C."""
 
@@ -123,7 +127,8 @@ class Process:
                             self._child.wait(_GLANCE)
                 elif status is not None:
                     how = signal.strsignal(-status) if status < 0 else f"status {status}"
-                    raise Lost(f"ended its process ({how})")
+                    was_killed = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+                    raise (Killed if was_killed else Lost)(f"ended its process ({how})")
                 elif left <= 0:
                     raise TimeoutError
         answer = pickle.loads(self._received[8:end])

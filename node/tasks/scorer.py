@@ -13,8 +13,8 @@ from ..records import Episode
 from ..run.code import Workbench
 from ..run.settings import RewardSettings
 from .rewards.catalog import find_reward, lacks_ground_truth
-from .rewards.messages import GIVEN, Call, FinalAnswer, Outcome, with_final_answer
-from .rewards.trials import Trials
+from .rewards.messages import GIVEN, Call, FinalAnswer, Outage, Outcome, with_final_answer
+from .rewards.trials import CLOSED, Trials
 from .task import Chat, Task
 
 ENVIRONMENT = "environment"
@@ -68,6 +68,8 @@ class Scores:
     """What they gave to `log_extra`."""
     spoilt: set[int] = field(default_factory=set)
     """The completions that have no reward because a score was invalid, rather than for want of one."""
+    outages: dict[Outage, str] = field(default_factory=dict)
+    """The failures that may pass, by their kind. If there is one, these scores are not final."""
 
     def with_environment(self, episodes: Sequence[Episode]) -> Self:
         """Each episode's own score is added to what the functions gave."""
@@ -88,6 +90,7 @@ class Scorer:
         self._settings = settings
         self._trials = Trials(self._rewards)
         self._lock = threading.Lock()
+        self._closed = threading.Event()
         self.labels = _labels([each.use for each in settings])
         """The keys of `Scores.parts`, in the order of the settings."""
         self.fingerprints = tuple(
@@ -142,6 +145,7 @@ class Scorer:
         ]
         outcomes: list[dict[int, Outcome]] = [{} for _ in groups]
         with self._lock:
+            self._closed.clear()
             for which, reward in enumerate(self._settings):
                 places = [place for place, each in enumerate(groups) if reward.scores(each.task.source)]
                 found = self._trials.run(which, [calls[place] for place in places])
@@ -149,12 +153,18 @@ class Scorer:
                     outcomes[place][which] = outcome
         return [self._combine(each, len(call.texts)) for each, call in zip(outcomes, calls, strict=True)]
 
+    def sleep(self, seconds: float) -> None:
+        """Wait between two tries. Raises NodeError as soon as another thread closes the scorer."""
+        if self._closed.wait(seconds):
+            raise NodeError(CLOSED)
+
     def close(self) -> None:
         """End its processes. They start again if it is used again; a `score` in another thread raises."""
         self._trials.interrupt()
         with self._lock:
             self._trials.close()
             self._trials.is_interrupted = False
+            self._closed.set()
 
     def _of(self, source: str) -> list[int]:
         return [which for which, each in enumerate(self._settings) if each.scores(source)]
@@ -167,6 +177,8 @@ class Scorer:
             invalid = [value for value in values if value is not None and not abs(value) < _MAX_SCORE]
             if outcome.failure or invalid:
                 scores.failures.append(outcome.failure or f"{reward.use} returned {invalid[0]}")
+            if outcome.outage is not None:
+                scores.outages.setdefault(outcome.outage, outcome.failure)
             scores.parts[label] = [
                 each if each is not None and abs(each) < _MAX_SCORE else None for each in values
             ]

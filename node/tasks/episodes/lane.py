@@ -3,14 +3,14 @@
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ....swarm.wire import derive
 from ...errors import NodeError, Transient, describe
 from ...recipe import Episodes
-from ..process import LOADING_SECONDS, Lost, Process
+from ..process import LOADING_SECONDS, Killed, Lost, Process
 from ..task import Task, rank
 from .messages import Cast, Close, Reset, Result, Step, Use
 
@@ -34,6 +34,7 @@ class Lane:
         """The number of each environment in the process, by its episode's history."""
         self._numbers = itertools.count()
         self._is_closed = False
+        self._kills = 0
 
     def start(self) -> dict[str, list[dict[str, Any]]]:
         """Returns each source's tools, as schemas."""
@@ -68,10 +69,19 @@ class Lane:
             self._dismiss(self._live.popitem()[1])
 
     def use(self, use: Use) -> Result:
-        return self._revive() or self._ask(use, "the tool")
+        return self._again_if_killed(lambda: self._revive() or self._ask(use, "the tool"))
 
     def step(self, task: Task, sample: int, past: Moves, reply: str) -> Result:
         """An environment that is not here is rebuilt from its seed and its past."""
+        return self._again_if_killed(lambda: self._step(task, sample, past, reply))
+
+    def _again_if_killed(self, request: Callable[[], Result]) -> Result:
+        """Repeat a request once if its process was killed, which must not change the episode."""
+        kills = self._kills
+        result = request()
+        return request() if result.has_failed and self._kills > kills else result
+
+    def _step(self, task: Task, sample: int, past: Moves, reply: str) -> Result:
         if failure := self._revive():
             return failure
         replies = [each for each, _ in past]
@@ -121,6 +131,7 @@ class Lane:
         except TimeoutError:
             loss = Result(f"{name} took over {self._limits.timeout:g} s", has_failed=True, is_timeout=True)
         except Lost as error:
+            self._kills += isinstance(error, Killed)
             loss = Result(f"{name} {error}", has_failed=True)
         self._end()
         return loss

@@ -2,12 +2,13 @@
 
 import pickle
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 from ...errors import NodeError, describe
 from ..process import open_line
 from .function import Function, event_loop
-from .messages import Call, Outcome, failed
+from .messages import Call, Fault, Outcome, failed
+from .services import NetworkWatch
 
 _AT_ONCE = 64
 """Calls of an async function. More would queue at its server while their time ran."""
@@ -15,6 +16,11 @@ _AT_ONCE = 64
 
 def serve(reader: int, writer: int) -> None:
     requests, send = open_line(reader, writer)
+    network = NetworkWatch()
+
+    def report(place: int, outcome: Outcome) -> None:
+        send((place, replace(outcome, uses_network=network.is_used)))
+
     try:
         functions = [Function(wanted) for wanted in pickle.load(requests)]
     except NodeError as error:
@@ -29,10 +35,10 @@ def serve(reader: int, writer: int) -> None:
             except Exception as error:
                 send((place, f"the task's columns cannot be rebuilt in its process ({describe(error)})"))
         if function.loaded.is_async:
-            event_loop().run_until_complete(_together(function, calls, timeout, send))
+            event_loop().run_until_complete(_together(function, calls, timeout, report))
         else:
             for place, call in calls.items():
-                send((place, _at_once(function, call)))
+                report(place, _at_once(function, call))
     return None
 
 
@@ -46,7 +52,7 @@ def _at_once(function: Function, call: Call) -> Outcome:
 
 
 async def _together(
-    function: Function, calls: dict[int, Call], timeout: float, send: Callable[[Any], None]
+    function: Function, calls: dict[int, Call], timeout: float, report: Callable[[int, Outcome], None]
 ) -> None:
     import asyncio
 
@@ -57,9 +63,9 @@ async def _together(
             async with room, asyncio.timeout(timeout):
                 outcome = await function.score(call)
         except TimeoutError:
-            outcome = failed(call, f"{function.use} took over {timeout:g} s")
+            outcome = failed(call, f"{function.use} took over {timeout:g} s", Fault.TIMEOUT)
         except asyncio.CancelledError:
             outcome = failed(call, f"{function.use} was cancelled")
-        send((place, outcome))
+        report(place, outcome)
 
     await asyncio.gather(*(answer(place, call) for place, call in calls.items()))

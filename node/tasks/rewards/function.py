@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import re
+import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -15,7 +16,8 @@ from typing import Any
 from ...errors import NodeError, describe
 from ...run.reference import line_of
 from ..wanted import Wanted
-from .messages import GIVEN, SERVICES, Call, Loaded, Outcome, failed, ground_truth, with_final_answer
+from .messages import GIVEN, SERVICES, Call, Fault, Loaded, Outcome, failed, ground_truth, with_final_answer
+from .services import says_unavailable
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -40,7 +42,7 @@ class Function:
 
     async def score(self, call: Call) -> Outcome:
         """However the function fails, the outcome says so. Only an async function makes this wait."""
-        notes = _Notes()
+        notes, started = _Notes(), time.monotonic()
         try:
             if self._is_builtin:
                 result = await self._as_builtin(call, notes)
@@ -50,7 +52,8 @@ class Function:
             traceback.print_exc()
             if isinstance(error, NodeError):
                 return failed(call, f"{self.use}: {error}")
-            return failed(call, f"{self.use} raised {describe(error)}{line_of(error, self.use)}")
+            fault = Fault.UNAVAILABLE if says_unavailable(error) else Fault.ERROR
+            return failed(call, f"{self.use} raised {describe(error)}{line_of(error, self.use)}", fault)
         try:
             if isinstance(result, str | bytes | Mapping | set):
                 raise TypeError
@@ -59,7 +62,7 @@ class Function:
             return failed(call, f"{self.use} returned {repr(result)[:60]}, not a list of numbers")
         if len(values) != len(call.texts):
             return failed(call, f"{self.use} returned {len(values)} scores for {len(call.texts)} completions")
-        return Outcome(values, "", notes.metrics, notes.extras)
+        return Outcome(values, "", notes.metrics, notes.extras, seconds=time.monotonic() - started)
 
     async def _as_trl(self, call: Call, notes: "_Notes") -> Any:
         prompt, completions = call.prompt, call.texts

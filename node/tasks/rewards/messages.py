@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ...reasoning import THINK, Reasoning
@@ -47,6 +48,29 @@ class Call:
     """Of episodes with tools: the same as TRL gives them."""
 
 
+class Fault(Enum):
+    """How a call failed."""
+
+    ERROR = auto()
+    UNAVAILABLE = auto()
+    """It raised an error that says that a service cannot answer now."""
+    TIMEOUT = auto()
+    CRASH = auto()
+
+
+class Outage(Enum):
+    """Why a failure may be no fault of the completions, so that a later try may score them."""
+
+    SERVICE_DOWN = auto()
+    """The function uses a service, and now fails on a group that it has scored before."""
+    STOPPED_WORKING = auto()
+    """It now fails on a group that it has scored before, with no sign of a service."""
+    NEVER_REACHED = auto()
+    """It uses a service, and has not scored anything since the start."""
+    FLAKY = auto()
+    """It scores other groups, but its service says "try later" or fails at random."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     values: list[float | None]
@@ -54,10 +78,15 @@ class Outcome:
     failure: str = ""
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+    fault: Fault | None = None
+    outage: Outage | None = None
+    seconds: float = 0.0
+    uses_network: bool = False
+    """Whether its process has opened a connection."""
 
 
-def failed(call: Call, failure: str) -> Outcome:
-    return Outcome([float("nan")] * len(call.texts), escaped(failure))
+def failed(call: Call, failure: str, fault: Fault = Fault.ERROR) -> Outcome:
+    return Outcome([float("nan")] * len(call.texts), escaped(failure), fault=fault)
 
 
 def escaped(failure: str) -> str:

@@ -9,7 +9,9 @@ from typing import Any
 from ...errors import NodeError, Transient, describe
 from ..process import Lost, Process
 from .catalog import Reward
-from .messages import Call, Loaded, Outcome, failed
+from .messages import Call, Fault, Loaded, Outage, Outcome, failed
+
+CLOSED = "The rewards were closed while they were scoring."
 
 _LOADING = 600.0
 """Seconds to load the functions, which may fetch a model."""
@@ -19,6 +21,8 @@ _ALONE = 0.25
 """The share of a group's time that one completion gets by itself, if that is over a second."""
 _MAX_STALLS = 4
 """Timeouts or failed starts that end the search through a group. The untried then count as sound."""
+_REMOTE_REPEATS = 3
+"""How often a service's error must come again on a completion before that is taken to be its cause."""
 _UNTRIED = Outcome([])
 _BY_COMPLETION = ("texts", "ids", "stopped", "answers", "dialogues", "messages")
 
@@ -30,16 +34,16 @@ class Trials:
         self._rewards = rewards
         self._process: Process | None = None
         self._stalls = 0
+        self._controls: dict[int, Call] = {}
+        """For each function, a call that it has scored. If that fails too, no completion is to blame."""
+        self._uses_network = False
         self.is_interrupted = False
         self.loaded = self._start() if rewards else []
 
     def run(self, which: int, calls: Sequence[Call]) -> list[Outcome]:
+        """Score each call with one function. An outcome that names an outage is worth another try later."""
         try:
-            outcomes = self._attempt(which, calls, 1.0, math.inf)
-            return [
-                self._salvage(which, call, outcome) if outcome.failure and len(call.texts) > 1 else outcome
-                for call, outcome in zip(calls, outcomes, strict=True)
-            ]
+            return self._run(which, calls)
         except BaseException:  # Its answers would be taken for those of the next request.
             self.close()
             raise
@@ -54,21 +58,74 @@ class Trials:
             self._process = None
             process.end()
 
+    def _run(self, which: int, calls: Sequence[Call]) -> list[Outcome]:
+        outcomes, down = self._attempt(which, calls, 1.0, max_stalls=1), None
+        if calls and all(outcome.values and not outcome.failure for outcome in outcomes):
+            # The slowest is the least likely to have been scored by a shortcut that needs no service.
+            self._controls[which] = calls[max(range(len(calls)), key=lambda place: outcomes[place].seconds)]
+        for place, call in enumerate(calls):
+            outcome = outcomes[place]
+            if down is not None and (outcome.failure or outcome is _UNTRIED):
+                outcome = dataclasses.replace(failed(call, down.failure), outage=down.outage)
+            elif outcome is _UNTRIED:
+                outcome = self._attempt_one(which, call)
+            if outcome.failure and outcome.outage is None:
+                outcome = self._salvage(which, call, outcome)
+            if outcome.outage in (Outage.SERVICE_DOWN, Outage.STOPPED_WORKING):
+                down = outcome
+            outcomes[place] = outcome
+        return outcomes
+
     def _salvage(self, which: int, call: Call, whole: Outcome) -> Outcome:
-        """Find the completions that fail alone. Score the rest together, as a function may compare them."""
+        """Find the completions that fail alone. Score the rest together, as a function may compare them.
+
+        A completion is blamed only if it fails both before and after the function passes its control.
+        """
         places = range(len(call.texts))
-        alone = self._attempt(which, [_part(call, [each]) for each in places], _ALONE, _MAX_STALLS)
-        sound = [place for place in places if not alone[place].failure]
-        if len(sound) in (0, len(places)):
-            return whole
-        [rest] = self._attempt(which, [_part(call, sound)], 1.0, math.inf)
+        culprits = self._failing_alone(which, call, places)
+        if which not in self._controls:
+            is_remote = self._is_remote(whole)
+            return dataclasses.replace(whole, outage=Outage.NEVER_REACHED if is_remote else None)
+        is_cheap = whole.fault in (Fault.ERROR, Fault.UNAVAILABLE)
+        for _ in range(_REMOTE_REPEATS if is_cheap and self._is_remote(whole) else 1):
+            if culprits and (outage := self._check_control(which, whole)):
+                return dataclasses.replace(whole, outage=outage)
+            culprits = self._failing_alone(which, call, culprits)
+        sound = [place for place in places if place not in culprits]
+        rest = self._attempt_one(which, _part(call, sound)) if sound else whole
+        if rest.fault is Fault.CRASH and sound:  # Its process may have been killed from outside.
+            rest = self._attempt_one(which, _part(call, sound))
+        if sound and rest.failure:
+            is_flaky = self._uses_network or rest.fault is Fault.UNAVAILABLE
+            outage = self._check_control(which, rest) or (Outage.FLAKY if is_flaky else None)
+            return dataclasses.replace(whole, outage=outage)
+        if not culprits:
+            return rest
+        outage = Outage.FLAKY if whole.fault is Fault.UNAVAILABLE else None
+        scored = _spread(rest, sound, len(places)) if sound else whole
+        return dataclasses.replace(scored, failure=whole.failure, outage=outage)
 
-        def spread(values: list[Any], gap: Any) -> list[Any]:
-            found = dict(zip(sound, values, strict=True))
-            return [found.get(place, gap) for place in places]
+    def _failing_alone(self, which: int, call: Call, places: Sequence[int]) -> list[int]:
+        share = _ALONE if call.texts[1:] else 1.0
+        alone = self._attempt(which, [_part(call, [place]) for place in places], share, _MAX_STALLS)
+        return [place for place, outcome in zip(places, alone, strict=True) if outcome.failure]
 
-        extras = {name: spread(each, None) for name, each in rest.extras.items() if len(each) == len(sound)}
-        return Outcome(spread(rest.values, math.nan), whole.failure, rest.metrics, extras)
+    def _check_control(self, which: int, failure: Outcome) -> Outage | None:
+        """Repeat a call that the function has scored. Returns the outage, if it fails on that too."""
+        outcome = self._attempt_one(which, self._controls[which])
+        if not outcome.failure and failure.fault is Fault.UNAVAILABLE:
+            self.close()  # The function may have answered from a cache.
+            outcome = self._attempt_one(which, self._controls[which])
+        if not outcome.failure:
+            return None
+        return Outage.SERVICE_DOWN if self._is_remote(outcome) else Outage.STOPPED_WORKING
+
+    def _is_remote(self, failure: Outcome) -> bool:
+        """A process that hangs cannot say whether it waits for a service, so it is taken to."""
+        return self._uses_network or failure.fault in (Fault.UNAVAILABLE, Fault.TIMEOUT)
+
+    def _attempt_one(self, which: int, call: Call) -> Outcome:
+        return self._attempt(which, [call], 1.0, math.inf)[0]
 
     def _attempt(self, which: int, calls: Sequence[Call], share: float, max_stalls: float) -> list[Outcome]:
         reward, answers, packed = self._rewards[which], {}, {}
@@ -77,8 +134,9 @@ class Trials:
                 packed[place] = _pack(call)
             except Exception as error:
                 answers[place] = f"the task's columns cannot be sent to its process ({describe(error)})"
-        stalls_before, is_async = self._stalls, self.loaded[which].is_async
+        is_async = self.loaded[which].is_async
         timeout = max(reward.timeout * share, min(reward.timeout, 1.0))
+        stalls_before = self._stalls
         if is_async and len(packed) > 1:
             # If this loses the process, nobody knows which call did it: those left go one by one.
             self._ask(which, packed, timeout, answers)
@@ -86,14 +144,21 @@ class Trials:
             if place not in answers and self._stalls - stalls_before < max_stalls:
                 allowed = timeout + reward.allowance * len(calls[place].texts)
                 if loss := self._ask(which, {place: data}, allowed, answers):
-                    answers[place] = failed(calls[place], f"{reward.use} {loss}")
-        found = [answers.get(place, _UNTRIED) for place in range(len(calls))]
-        return [
-            failed(call, f"{reward.use}: {answer}") if isinstance(answer, str) else answer
-            for call, answer in zip(calls, found, strict=True)
-        ]
+                    how, fault = loss
+                    answers[place] = failed(calls[place], f"{reward.use} {how}", fault)
+        outcomes = []
+        for place, call in enumerate(calls):
+            answer = answers.get(place, _UNTRIED)
+            outcome = failed(call, f"{reward.use}: {answer}") if isinstance(answer, str) else answer
+            self._uses_network |= outcome.uses_network
+            if outcome is not _UNTRIED and not outcome.failure:
+                self._controls.setdefault(which, call)
+            outcomes.append(outcome)
+        return outcomes
 
-    def _ask(self, which: int, packed: dict[int, bytes], timeout: float, answers: dict[int, Any]) -> str:
+    def _ask(
+        self, which: int, packed: dict[int, bytes], timeout: float, answers: dict[int, Any]
+    ) -> tuple[str, Fault] | None:
         """Add to `answers` as they come. Returns how the process was lost, if it was."""
         try:
             if not self.is_interrupted and (self._process is None or not self._process.is_alive):
@@ -104,18 +169,18 @@ class Trials:
             for _ in packed:
                 place, answer = self._process.receive(timeout + _GRACE * self.loaded[which].is_async)
                 answers[place] = answer
-            return ""
+            return None
         except TimeoutError:
             self._stalls += 1
-            loss = f"took over {timeout:g} s"
+            loss = f"took over {timeout:g} s", Fault.TIMEOUT
         except Lost as error:
-            loss = str(error)
+            loss = str(error), Fault.CRASH
         except NodeError as error:
             self._stalls += 1
-            loss = f"cannot be started again: {str(error).removesuffix('.')}"
+            loss = f"cannot be started again: {str(error).removesuffix('.')}", Fault.CRASH
         self.close()
         if self.is_interrupted:
-            raise NodeError("The rewards were closed while they were scoring.")
+            raise NodeError(CLOSED)
         return loss
 
     def _start(self) -> list[Loaded]:
@@ -136,6 +201,19 @@ class Trials:
             if isinstance(error, OSError):
                 raise Transient(f"No process can be started for {names} ({describe(error)}).") from None
             raise
+
+
+def _spread(outcome: Outcome, scored: list[int], count: int) -> Outcome:
+    """Widen the outcome of the completions at `scored` to all `count`, with gaps for the others."""
+
+    def spread(values: list[Any], gap: Any) -> list[Any]:
+        found = dict(zip(scored, values, strict=True))
+        return [found.get(place, gap) for place in range(count)]
+
+    extras = {
+        name: spread(items, None) for name, items in outcome.extras.items() if len(items) == len(scored)
+    }
+    return Outcome(spread(outcome.values, math.nan), metrics=outcome.metrics, extras=extras)
 
 
 def _part(call: Call, places: list[int]) -> Call:

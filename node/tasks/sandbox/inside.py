@@ -5,6 +5,7 @@ make no system call that would reach this process or outlast its turn.
 
 A grader is a module with `prepare(*setup)`, which returns a function from a `Turn` to a score in [0, 1],
 or to a sentence if the task is at fault. The Python tool gives a list instead: its output, and if it failed.
+The answer is null if the turn's process was killed from outside, or starved of the CPU.
 """
 
 import contextlib
@@ -37,6 +38,10 @@ _BEGUN = b">"
 _MAX_ANSWER = 16 * MAX_OUTPUT
 _MAX_FILE = 16 << 20
 _MAX_OPEN = 64
+_ASLEEP, _SPENT = 0.05, 0.9
+"""Shares of its CPU seconds: below the first a turn has slept, and above the second it has overrun."""
+_FROZEN_SECONDS = 1.0
+"""If this process wakes so late, the whole machine has stood still."""
 
 
 class Turn:
@@ -83,10 +88,10 @@ def serve(grader: str, seconds: int, memory: int) -> None:
     prepared = functools.lru_cache(maxsize=256)(lambda setup: prepare(*pickle.loads(setup)))
     while setup := _receive():
         grade = _try_confinement if pickle.loads(setup) is None else prepared(setup)
-        output = _take_turn(grade, seconds, memory)
+        output, was_hindered = _take_turn(grade, seconds, memory)
         if not output.startswith(_BEGUN):
             raise SystemExit(1)
-        os.write(answers, json.dumps(_answer_in(output[1:])).encode() + b"\n")
+        os.write(answers, json.dumps(None if was_hindered else _answer_in(output[1:])).encode() + b"\n")
 
 
 def _try_confinement(turn: Turn) -> float:
@@ -94,7 +99,9 @@ def _try_confinement(turn: Turn) -> float:
     return 1.0
 
 
-def _take_turn(grade: Callable[[Turn], Answer], seconds: int, memory: int) -> bytes:
+def _take_turn(grade: Callable[[Turn], Answer], seconds: int, memory: int) -> tuple[bytes, bool]:
+    """Returns what the turn wrote, and whether it was killed or starved before it had used its time."""
+    cpu_before = _cpu_of_children()
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -114,16 +121,26 @@ def _take_turn(grade: Callable[[Turn], Answer], seconds: int, memory: int) -> by
             break
         output += more
     os.close(reader)
+    overtime = time.monotonic() - deadline
     os.kill(child, signal.SIGKILL)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
     for left in Path("/scratch").rglob("*"):
         if not left.is_dir():  # A folder is a library's, made as it was imported: a turn can make none.
             left.unlink()
-    return output
+    cpu_share = (_cpu_of_children() - cpu_before) / seconds
+    was_killed = overtime < 0 and status == -signal.SIGKILL
+    was_starved = overtime >= 0 and (cpu_share > _ASLEEP or overtime > _FROZEN_SECONDS)
+    return output, output == _BEGUN and cpu_share < _SPENT and (was_killed or was_starved)
+
+
+def _cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def _answer_in(output: bytes) -> Answer:

@@ -48,6 +48,14 @@ class Sandbox:
                 process.kill()
 
     def _take_turn(self, setup: tuple[Any, ...], request: Any) -> float | str | list[Any]:
+        """Ask once more if the sandbox or the turn was killed or starved, which is no score."""
+        with contextlib.suppress(NodeError):
+            if (answer := self._ask_running(setup, request)) is not None:
+                return answer
+        answer = self._ask_running(setup, request)
+        return 0.0 if answer is None else answer
+
+    def _ask_running(self, setup: tuple[Any, ...], request: Any) -> float | str | list[Any] | None:
         if self._process is None or self._process.poll() is not None:
             self._start()
         return self._ask(setup, request)
@@ -61,7 +69,7 @@ class Sandbox:
         )
         self._ask(None, None)
 
-    def _ask(self, *messages: Any) -> float | str | list[Any]:
+    def _ask(self, *messages: Any) -> float | str | list[Any] | None:
         process = self._process
         assert process and process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):

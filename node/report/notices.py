@@ -1,0 +1,40 @@
+"""What holds up a running trainer, in sentences for `rollswarm status`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ...swarm.files import write_durably
+from .sightings import WAITING_FOR_A_REWARD
+
+
+def notices_of(doing: str, outdated: Sequence[str]) -> list[str]:
+    """Word a trainer's obstacles, from what it is doing and the trainers that must upgrade."""
+    waiting = [f"A trainer is {doing}."] if doing.startswith(WAITING_FOR_A_REWARD) else []
+    return [*waiting, *map(must_upgrade, outdated)]
+
+
+def must_upgrade(trainer: str) -> str:
+    return (
+        f"Trainer {trainer} runs an earlier release, which cannot share a step with the others. "
+        "Upgrade rollswarm there."
+    )
+
+
+class NoticeFile:
+    """A running trainer's notices, a line each, in its run's folder. They are advice, so errors pass."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._path = run_folder / "notices"
+
+    def read(self) -> tuple[str, ...]:
+        with suppress(OSError):
+            return tuple(self._path.read_text("utf-8", "replace").splitlines())
+        return ()
+
+    def write(self, notices: Sequence[str]) -> None:
+        with suppress(OSError):
+            if notices:
+                write_durably(self._path, "\n".join(notices).encode(errors="replace"))
+            else:
+                self._path.unlink(missing_ok=True)
