@@ -1,5 +1,8 @@
 """The owner's commands."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +13,7 @@ from .arguments import Role, RunFile, Target, parse_step
 
 if TYPE_CHECKING:
     from ..node.records import Commit
+    from ..node.report.activity import Activity
 
 PeerId = Annotated[str, typer.Argument(metavar="PEER", help="Its peer id, in full.")]
 OwnersKey = Annotated[
@@ -85,11 +89,10 @@ def amend(target: Target, run_file: RunFile, key: OwnersKey = None) -> None:
     from ..node.roles.amending import amend
     from ..node.roles.target import load_key, parse_target
     from ..node.run.settings import read_settings
-    from .screen import Screen
 
-    with Screen(quiet=True) as screen:
+    with _progress() as activity:
         changes = amend(
-            parse_target(target), load_key(key), read_settings(run_file), run_file.parent, screen.activity
+            parse_target(target), load_key(key), read_settings(run_file), run_file.parent, activity
         )
     for change in changes:
         print(f"Amended {printable(change)}")
@@ -99,7 +102,7 @@ def recover(
     home: Annotated[Path, typer.Argument(metavar="DIR", help="A stopped trainer's folder.")],
     key: OwnersKey = None,
 ) -> None:
-    """Go on after a quorum of trainers is lost for good.
+    """Go on after a quorum of trainers is lost for good, or after a fork or a lost patch.
 
     That trainer becomes the only voter, from the last step that it holds, so choose the survivor that
     got furthest. Any later steps that others hold are abandoned. Start it again afterwards.
@@ -109,19 +112,32 @@ def recover(
     from ..node.run.folder import Folder
 
     state = recover(Folder(locate(home)), load_key(key))
-    print(
-        f"Recovered the run from step {state.step}. Start this trainer again, and revoke those that are lost."
-    )
+    others = ", and revoke those that are lost" if state.trainers[1:] else ""
+    print(f"Recovered the run from step {state.step}. Start this trainer again{others}.")
 
 
 def _order(kind: str, target: str, key: Path | None, **details: Any) -> "Commit":
     from ..node.records import OrderKind
     from ..node.roles.ordering import give_order
     from ..node.roles.target import load_key, parse_target
+
+    with _progress() as activity:
+        return give_order(parse_target(target), load_key(key), activity, OrderKind(kind), **details)
+
+
+@contextmanager
+def _progress() -> Iterator["Activity"]:
+    """Show what an order waits for, and say what became of it if a signal ends the command."""
+    from ..node.report.words import printable
+    from ..node.roles.ordering import Interrupted
     from .screen import Screen
 
-    with Screen(quiet=True) as screen:
-        return give_order(parse_target(target), load_key(key), screen.activity, OrderKind(kind), **details)
+    try:
+        with Screen(quiet=True) as screen:
+            yield screen.activity
+    except Interrupted as stop:
+        print(printable(stop.outcome), file=sys.stderr)
+        raise SystemExit(stop.status) from None
 
 
 COMMANDS = (pause, resume, rollback, amend, admit, revoke, ban, unban, recover)

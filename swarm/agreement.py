@@ -84,6 +84,9 @@ class Agreement:
         self._voters = voters
         self._sign = sign
         self._wish = b""
+        self._is_withdrawn = False
+        self._offered: set[bytes] = set()
+        """The values that we have asked voters to accept."""
         self._asking: Note | None = None
         self._replies: dict[str, Note] = {}
         self._highest = kept.promised
@@ -92,13 +95,24 @@ class Agreement:
 
     def propose(self, value: bytes, now: float) -> Effects:
         """Try for `value`. What gets decided may be another's."""
-        self._wish = value
+        self._wish, self._is_withdrawn = value, False
         if self._asking is not None and self._asking.kind is Kind.DECIDED:
             return self._ask(self._asking, now)
         ballot = (max(self._highest, self.kept.promised)[0] + 1, self._me)
         # Keeping our own ballot is what stops us from using it twice, with two values.
         keep = self._keep(promised=ballot)
         return Effects(self._ask(Note(kind=Kind.PREPARE, ballot=ballot), now).send, keep)
+
+    def withdraw(self, matches: Callable[[bytes], bool]) -> bool:
+        """Offer no value that `matches`, until the next `propose` or `tick`.
+
+        Returns whether it is too late: we have offered or accepted one, so that it may still be decided.
+        """
+        if any(matches(value) for value in (*self._offered, self.kept.value) if value):
+            return True
+        if self._wish and matches(self._wish):
+            self._is_withdrawn = True
+        return False
 
     def tick(self, now: float) -> Effects:
         """Call it now and then for as long as a proposal is to be pressed."""
@@ -134,7 +148,10 @@ class Agreement:
         if not is_quorum(self._replies, self._voters):
             return Effects()
         if asking.kind is Kind.PREPARE:
-            return self._ask(Note(kind=Kind.ACCEPT, ballot=asking.ballot, value=self._choose()), now)
+            if self._is_withdrawn:
+                return Effects()
+            self._offered.add(value := self._choose())
+            return self._ask(Note(kind=Kind.ACCEPT, ballot=asking.ballot, value=value), now)
         if asking.kind is Kind.ACCEPT:
             return self._ask(Note(kind=Kind.DECIDED, ballot=asking.ballot, value=asking.value), now)
         self.decision = Decision(asking.value, {voter: each.value for voter, each in self._replies.items()})

@@ -9,6 +9,7 @@ from ..errors import NodeError
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
+from ..run.releases import require_known_settings
 from ..run.settings import Settings
 from ..tasks.course import Course
 from .ordering import carry_out, owners_key
@@ -27,6 +28,7 @@ def amend(
 
     def sign(run: Run) -> Signed:
         nonlocal changes
+        require_known_settings(run)  # Or the amendment would unset them.
         recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
         if not (changes := differences(run, settings.model.name, settings.lora, recipe)):
             raise NodeError("The run has those settings, tasks and rewards already.")

@@ -1,14 +1,18 @@
 """`rollswarm join --role trainer`: from an invite and the run's files to a place among its trainers."""
 
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from ..errors import NodeError
 from ..policy.compute import Compute, make_repeatable
 from ..policy.loading import go_offline, quiet_libraries, seed_from_cache
+from ..recipe import Recipe
 from ..report.activity import Activity
 from ..run.folder import LOG_DISK, Folder, Run
 from ..run.invite import Invite
 from ..run.needs import Caps, Needs, amount
+from ..run.releases import require_known_settings
 from ..run.settings import Settings
 from ..tasks.course import Course
 from .costs import ADDRESS_NOTICE, held_to
@@ -19,6 +23,7 @@ from .link import Link, listen
 from .member import FAREWELL_SECONDS, Member
 from .options import Options
 from .pruning import reserve
+from .resuming import take_later_commits
 from .trainer import Trainer
 
 
@@ -33,6 +38,12 @@ async def join_as_trainer(
     course = await compute(Course.load, settings, beside)
     go_offline()  # Only now, since our own tasks may be on the hub. The run's model is the peers' word.
 
+    async def fit(recipe: Recipe) -> Course:
+        """Replace the course by the one for the run's recipe. The old one is closed, and must not be used."""
+        nonlocal course
+        course = await compute(course.under, recipe)
+        return course
+
     async def hint(link: Link) -> None:
         await link.discovery.changed.until(lambda: link.discovery.neighbours and link.discovery.looks > 3)
         activity.note("If the run is private, its owner must first admit this node as a trainer, with:")
@@ -43,7 +54,9 @@ async def join_as_trainer(
         run.require_one_model()
         member, model = Member(run, link, activity), run.manifest.model
         _state_costs(run, options.caps, activity)
-        if link.network.id not in run.state.trainers and not await _admitted(member, course, compute):
+        if folder.recall().role == "trainer":
+            await take_later_commits(member)
+        if link.network.id not in run.state.trainers and not await _admitted(member, fit):
             return
         folder.remember(run=run.id.hex(), role="trainer")
         activity.note(
@@ -55,13 +68,18 @@ async def join_as_trainer(
         for blob in model.blobs:
             await member.fetch(blob, "the model")
         activity.doing("checking the prompts")
-        fitted = await compute(course.under, run.state.recipe)
-        subject = await compute(Subject.prepare, fitted, model, run.shards, compute.device, options.conductor)
+        fitted = await fit(run.state.recipe)
+        subject = await member.mending(
+            lambda: compute(Subject.prepare, fitted, model, run.shards, compute.device, options.conductor)
+        )
         await Trainer(member, folder.identity(), subject, compute, options.caps.disk).train(
             linger=FAREWELL_SECONDS
         )
 
-    with folder.locked(), held_to(compute, options.caps):
+    with ExitStack() as stack:
+        stack.callback(lambda: course.close())
+        stack.enter_context(folder.locked())
+        stack.enter_context(held_to(compute, options.caps))
         log_to(folder.log)
         if (memory := folder.recall()).role in ("trainer", "learner") and memory.run != invite.run.hex():
             raise NodeError(f"{home} is the folder of another run's {memory.role}. Name another --home.")
@@ -84,14 +102,15 @@ def _state_costs(run: Run, caps: Caps, activity: Activity) -> None:
     )
 
 
-async def _admitted(member: Member, course: Course, compute: Compute) -> bool:
+async def _admitted(member: Member, fit: Callable[[Recipe], Awaitable[Course]]) -> bool:
     """Wait for the owner's word, once our files are known to be the run's. False if the run ends first."""
     run, me, following = member.run, member.link.network.id, Following(member)
 
     async def wait() -> None:
         await member.committed.until(lambda: member.is_current)
+        require_known_settings(run)
         recipe = run.state.recipe
-        if differences := (await compute(course.under, recipe)).differences(recipe):
+        if differences := (await fit(recipe)).differences(recipe):
             raise NodeError(f"{differences} Get the owner's files, and start again.")
         if me not in run.state.trainers:
             member.activity.note(

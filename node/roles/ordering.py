@@ -1,14 +1,11 @@
 """Giving the owner's orders: to a running trainer, or straight into a stopped one's ledger."""
 
-import itertools
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from ...swarm.agreement import NO_BALLOT, is_quorum
 from ...swarm.book import MAX_ADDRESSES
-from ...swarm.errors import Refused, SwarmError
 from ...swarm.identity import Identity
 from ...swarm.wire import Signed
 from ..errors import FolderInUse, NodeError, Transient
@@ -20,24 +17,22 @@ from ..run.best import resolve_step
 from ..run.chain import Certificate, RunState
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
-from ..run.orders import ORDER
 from ..run.promises import PromiseFile
-from .lifecycle import run_until_signalled
+from .lifecycle import EXPECTED, Stopped, explain, run_until_signalled
 from .listening import LOOPBACK
 from .owner import order_for, recovery, require_owner, require_peer_id
+from .submitting import NOT_COMMITTED, TAKES_TRAINERS, Sign, Submitter, Undecided
 
 if TYPE_CHECKING:
     from .member import Member
 
-TRAINER_SECONDS = 10.0
-"""For how long an order waits for a trainer to be found."""
-_ATTEMPTS = 5
-_TAKES_TRAINERS = (
-    "An order takes a quorum of running trainers, or the folder of a stopped one that is a quorum by itself."
-)
 
-Sign = Callable[[Run], Signed]
-"""Signs the order to follow the run's last commit, or raises NodeError."""
+class Interrupted(Stopped):
+    """A signal ended an order. `outcome` says what became of it."""
+
+    def __init__(self, stop: Stopped, outcome: str) -> None:
+        self.status = stop.status
+        self.outcome = outcome
 
 
 def give_order(
@@ -62,24 +57,51 @@ def give_order(
 
 
 def carry_out(target: Folder | Invite, owner: Identity, sign: Sign, activity: Activity) -> Commit:
+    """Return the order's commit. A signal withdraws the order, unless it is committed by then.
+
+    Raises Undecided or Interrupted. After any other NodeError, the order is never committed.
+    """
     if isinstance(target, Folder):
         activity.doing("carrying out the order")
-        if (commit := _commit_offline(target, owner, sign)) is not None:
+        if (commit := _commit_offline(target, owner, sign, activity)) is not None:
             return commit
         target = way_to(target)
 
     from .observer import observe
 
-    async def submit(member: "Member") -> Commit:
-        activity.doing("waiting for a trainer to carry out the order")
-        return await _submit(member, owner, sign)
+    submitter = Submitter(owner, sign, activity.doing)
+    try:
+        return run_until_signalled(observe(target, owner, activity, submitter.submit))
+    except Stopped as stop:
+        return _withdraw(target, owner, submitter, activity, stop)
+    except Undecided:
+        raise
+    except EXPECTED as error:
+        if submitter.may_commit:
+            raise Undecided(explain(error).removesuffix(".")) from None
+        if activity.status is not None or not isinstance(
+            error, NodeError
+        ):  # It had got as far as the ledger.
+            raise
+        raise Transient(f"Gave up {activity.now.text}. {TAKES_TRAINERS}") from None
+
+
+def _withdraw(
+    invite: Invite, owner: Identity, submitter: Submitter, activity: Activity, stop: Stopped
+) -> Commit:
+    """Take back an interrupted order, on a new connection: Ctrl-C ends the libp2p daemon too."""
+    from .observer import observe
 
     try:
-        return run_until_signalled(observe(target, owner, activity, submit))
-    except NodeError:
-        if activity.status is not None:  # It had got as far as the ledger.
-            raise
-        raise Transient(f"Gave up {activity.now.text}. {_TAKES_TRAINERS}") from None
+        if submitter.may_commit:
+            commit = run_until_signalled(observe(invite, owner, activity, submitter.withdraw))
+            if commit is not None:
+                return commit
+    except Undecided as undecided:
+        raise Interrupted(stop, str(undecided)) from None
+    except (Stopped, *EXPECTED):
+        raise Interrupted(stop, str(Undecided("it could not be withdrawn from its trainer"))) from None
+    raise Interrupted(stop, f"The order is withdrawn. {NOT_COMMITTED}") from None
 
 
 async def send_order(
@@ -92,7 +114,7 @@ async def send_order(
     step: int | None = None,
 ) -> None:
     """Return once the order is committed, through a member of any role. Otherwise raises NodeError."""
-    await _submit(member, owner, lambda run: order_for(run, owner, kind, peer, role, step))
+    await Submitter(owner, lambda run: order_for(run, owner, kind, peer, role, step)).submit(member)
 
 
 def order_offline(
@@ -108,7 +130,9 @@ def order_offline(
 
     A rollback loads torch and the model.
     """
-    commit = _commit_offline(folder, owner, lambda run: order_for(run, owner, kind, peer, role, step))
+    commit = _commit_offline(
+        folder, owner, lambda run: order_for(run, owner, kind, peer, role, step), Activity()
+    )
     return commit is not None
 
 
@@ -124,10 +148,13 @@ def recover(folder: Folder, key: Identity | None) -> RunState:
         node = folder.identity()
         if node.id not in parent.trainers or any(map(run.shards.missing, run.manifest.model.blobs)):
             raise NodeError(f"{folder.path} is not the folder of a trainer that holds the run. Name another.")
-        if run.state.voters == (node.id,):
+        is_stuck = run.halted.exists() or run.ledger.is_behind or parent.height < run.state.height
+        if run.state.voters == (node.id,) and not is_stuck:
             raise NodeError("This trainer is the run's only voter, so it has its quorum. Just start it.")
-        order = recovery(parent, node.id, owner, after=run.state.epoch)
+        order = recovery(parent, node.id, owner, after=max(run.state.epoch, run.ledger.mark.reached[0]))
         run.ledger.append(Certificate.of(parent.ordered(order), node))
+        run.ledger.confirm()
+        run.halted.unlink(missing_ok=True)
         rewrite_metrics(folder.metrics, history(run))
         return run.state
 
@@ -150,60 +177,16 @@ def way_to(folder: Folder) -> Invite:
     return Invite(run=own.run, addresses=tuple(addresses)[:MAX_ADDRESSES])
 
 
-async def _submit(member: "Member", owner: Identity, sign: Sign) -> Commit:
-    run, me = member.run, member.link.network.id
-    require_owner(run.state, owner)
-    if member.obey is None:
-        member.link.discovery.hurry()
-        await member.link.discovery.changed.until(member.trainers, TRAINER_SECONDS)
-    if not (trainers := [me] * (member.obey is not None) + member.trainers()):
-        sign(run)
-        cause = (
-            "The run has ended, and its trainers have left" if run.state.ended else "No trainer is in reach"
-        )
-        raise Transient(f"{cause}. {_TAKES_TRAINERS}")
-    refusals: dict[tuple[str, int], SwarmError] = {}
-    failure = None
-    for trainer in itertools.islice(itertools.cycle(trainers), _ATTEMPTS):
-        await _level_with(member, trainer)
-        if (attempt := (trainer, run.state.orders)) in refusals:  # Or another order has taken our number.
-            continue
-        start, signed = run.state.height + 1, sign(run)
-        try:
-            await _hand_over(member, trainer, signed)
-        except Refused as refusal:
-            refusals[attempt] = refusal
-        except SwarmError as error:
-            failure = error
-        else:
-            refusals[attempt] = Refused("its trainer left; `rollswarm status` shows if it was carried out")
-        await _level_with(member, trainer)
-        if commit := next((each for each in run.ledger.commits(start) if signed in each.orders), None):
-            return commit
-    raise NodeError(f"No trainer took the order: {next(reversed(refusals.values()), failure)}.")
-
-
-async def _hand_over(member: "Member", trainer: str, signed: Signed) -> None:
-    network, height = member.link.network, None
-    while height is None:
-        obey = member.obey if trainer == network.id else None
-        height = (await (obey(signed) if obey else network.call(trainer, ORDER, signed))).height
-
-
-async def _level_with(member: "Member", trainer: str) -> None:
-    with suppress(SwarmError):
-        while trainer != member.link.network.id:
-            page = await member.ask(trainer, wait=False)
-            if member.is_level_with(page) or not page.certificates:
-                return
-
-
-def _commit_offline(folder: Folder, owner: Identity, sign: Sign) -> Commit | None:
+def _commit_offline(folder: Folder, owner: Identity, sign: Sign, activity: Activity) -> Commit | None:
     with folder.current_run() as run:
         require_owner(run.state, owner)
-        if folder.identity().id in run.state.trainers and not run.state.trainers[1:]:
+        if run.state.trainers == (folder.identity().id,) and not run.ledger.mark.is_copy:
             sign(run)  # This ledger cannot be behind, so a pointless order is refused without dialling.
     with suppress(FolderInUse), folder.locked(patience=0), folder.current_run() as run:
+        if run.ledger.mark.is_copy and is_quorum([folder.identity().id], run.state.voters):
+            from .resuming import take_later_commits_offline
+
+            take_later_commits_offline(folder, run, activity)
         node, state = folder.identity(), run.state
         # If we are in every quorum and have accepted nothing, no other commit can be decided.
         is_free = PromiseFile(run.path).load(state.head).accepted == NO_BALLOT

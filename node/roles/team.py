@@ -12,7 +12,8 @@ from ...swarm.identity import short_id
 from ...swarm.rpc import Rpc
 from ...swarm.wire import MIB, Count, Message
 from ..records import Commit
-from ..rollouts.rounds import Leadership, Pulse, Round, current_round, has_quorum, is_for
+from ..report.notices import must_upgrade
+from ..rollouts.rounds import REVISION, Leadership, Pulse, Round, current_round, has_quorum, is_for
 from ..run.chain import RunState
 from .council import Council
 from .lifecycle import supervise
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 class PulseRequest(Message):
     known: Count | None
     """The serial of the caller's last pulse from us. The reply waits a little for a newer one."""
+    revision: Count = 0
 
 
 class PulseReply(Message):
@@ -40,7 +42,9 @@ PULSE = Rpc("pulse", PulseRequest, PulseReply, max_reply=MIB, wait=1.0)
 
 class Team:
     def __init__(self, member: Member, council: Council, clock: Callable[[], float] = time.monotonic) -> None:
-        self.own = Pulse()
+        self.own = Pulse(revision=REVISION)
+        self.can_train = True
+        """False while we only vote, for want of the run's files or of a setting."""
         self.heard: dict[str, Pulse] = {}
         """The other trainers that are alive."""
         self.round: Round | None = None
@@ -70,15 +74,24 @@ class Team:
         absent = [short_id(each) for each in voters if each != self._me and each not in self.heard]
         return f"{len(absent)} of the {len(voters)} voting trainers cannot be reached ({', '.join(absent)})"
 
+    @property
+    def outdated(self) -> list[str]:
+        """The live trainers that must upgrade rollswarm to take part in steps. We may be among them."""
+        pulses = {self._me: self.own, **self.heard}
+        newest = max(pulse.revision for pulse in pulses.values())
+        return [peer for peer, pulse in pulses.items() if pulse.revision < newest or pulse.lacks_settings]
+
     async def serve(self) -> None:
         async def tell(_peer: str, request: PulseRequest) -> PulseReply:
             await self.changed.until(lambda: self._serial != request.known, PULSE.wait)
-            return PulseReply(serial=self._serial, pulse=self.own)
+            return PulseReply(serial=self._serial, pulse=self._pulse_for(request.revision))
 
         await self._member.link.network.serve(PULSE, tell, self._run.require_trainer)
 
     async def run(self) -> None:
-        await supervise(self._watch_quorum(), self._listen_to_all(), self.council.watch())
+        await supervise(
+            self._watch_quorum(), self._watch_releases(), self._listen_to_all(), self.council.watch()
+        )
 
     async def agree(self, doing: str, build: Callable[[RunState], Commit | None]) -> bool:
         """`Council.commit`, with a word on the screen of what we are waiting for."""
@@ -104,6 +117,27 @@ class Team:
         self.round = current_round(state, {**self.heard, self._me: self.own})
         self._serial += self.own != before
         self.changed.ring()
+
+    def _pulse_for(self, revision: int) -> Pulse:
+        """Keep a trainer of another revision from counting on us, and an earlier one from leading."""
+        if revision == REVISION:
+            return self.own
+        takes_over = revision < REVISION and self.can_train and self._me in self._run.state.voters
+        return self.own.as_a_mere_voter().model_copy(update={"halting": self.own.halting or takes_over})
+
+    async def _watch_releases(self) -> None:
+        told = set[str]()
+        while True:
+            await self.changed.until(lambda: not told.issuperset(self.outdated))
+            for peer in set(self.outdated) - told:
+                told.add(peer)
+                if peer != self._me:
+                    self._member.activity.warn(must_upgrade(peer))
+                elif not self.own.lacks_settings:  # The trainer names those settings itself.
+                    self._member.activity.warn(
+                        "Another trainer runs a later release of rollswarm, and the two cannot share a step. "
+                        "Upgrade rollswarm here."
+                    )
 
     async def _watch_quorum(self) -> None:
         activity = self._member.activity
@@ -134,7 +168,8 @@ class Team:
         while peer in self._run.state.trainers:
             try:
                 async with asyncio.timeout(SILENCE):
-                    reply = await self._member.link.network.call(peer, PULSE, PulseRequest(known=known))
+                    request = PulseRequest(known=known, revision=REVISION)
+                    reply = await self._member.link.network.call(peer, PULSE, request)
             except (SwarmError, TimeoutError) as error:
                 if self.heard.pop(peer, None) is not None:
                     log.info("lost %s: %r", peer, str(error))
@@ -142,6 +177,7 @@ class Team:
                 known = None
                 await asyncio.sleep(_REDIAL_SECONDS)
             else:
-                known, self.heard[peer] = reply.serial, reply.pulse
+                known, pulse = reply.serial, reply.pulse
+                self.heard[peer] = pulse if pulse.revision == REVISION else pulse.as_a_mere_voter()
                 self.say()
         self.heard.pop(peer, None)

@@ -4,19 +4,20 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from ...swarm.identity import Identity
+from ...swarm.identity import Identity, short_id
 from ..errors import NodeError, ShutOut
 from ..learn.update import Updater
 from ..policy.compute import Compute
 from ..policy.versions import Versions
 from ..ranks.learning import SpreadUpdater
 from ..ranks.passes import SpreadPacker
-from ..recipe import Recipe
 from ..records import Commit, CommitKind
 from ..report.metrics import stamped
 from ..rollouts.rounds import Round, terms_of
 from ..run.chain import RunState
+from ..run.releases import require_known_settings
 from .attempt import Attempts
+from .comparing import Comparisons
 from .council import Council
 from .following import Following
 from .founding import Subject
@@ -25,6 +26,7 @@ from .lifecycle import race, supervise
 from .member import FAREWELL_SECONDS, Member
 from .obeying import Obeying
 from .owner import Petition
+from .refitting import Refitting
 from .reporter import Reporter
 from .team import Team
 from .upkeep import Upkeep
@@ -58,13 +60,14 @@ class Trainer:
         self._intake = Intake(member, team, identity, subject, versions, self._packer, compute, clock)
         self._attempts = Attempts(member, team, self._intake, self._updater, compute, clock)
         self._upkeep = Upkeep(member, team, self._updater, compute, self._mark, max_disk)
-        self._obeying = Obeying(member, team, versions, compute, self._try_on)
+        self._refitting = Refitting(subject)
+        self._obeying = Obeying(member, team, versions, compute, self._refitting.trying)
         self._versions = versions
         is_official, roster = member.link.network.is_favoured, self._intake.board.roster
         member.link.network.is_favoured = lambda peer: is_official(peer) or roster.is_veteran(peer)
         self._terms = b""
         self._misfit = ""
-        """How our files differ from the run's."""
+        """How our files, or the settings that we know, differ from the run's."""
         self._tried: dict[bytes, int] = {}
         """The rounds that we have taken part in, with their steps."""
 
@@ -80,8 +83,9 @@ class Trainer:
         team.say(amending=bool(petitions))
         for service in (member, team, team.council, self._attempts, upkeep, self._obeying):
             await service.serve()
-        await self._intake.desk.serve(member.link.network)
-        await Reporter(member, team, self._intake, self._clock).serve()
+        comparisons = Comparisons(member)
+        await self._intake.desk.serve(member.link.network, comparisons.require_one_history)
+        await (reporter := Reporter(member, team, self._intake, self._clock)).serve()
 
         async def main() -> None:
             await self._submit(petitions)
@@ -97,11 +101,14 @@ class Trainer:
             upkeep.enlist(),
             self._intake.publish_bans(),
             self._stop_if_revoked(),
+            self._obeying.run(),
+            comparisons.run(),
+            reporter.post_notices(),
         )
         try:
             await supervise(main(), following, team.run(), *chores)
         finally:
-            self._intake.subject.course.close()
+            self._refitting.close()
 
     async def _steps(self, await_workers: int) -> None:
         run, team = self._run, self._team
@@ -118,7 +125,8 @@ class Trainer:
             elif self._obeying.owes_rollback:
                 await self._obeying.roll_back()
             elif state.step < 0 and self._me in state.voters and not state.paused:
-                await self._commit_the_base_model()
+                await race(self._commit_the_base_model(), self._until_amended_or_paused())
+                await self._compute(lambda: None)
             elif state.step >= state.recipe.training.steps and not state.paused:
                 await self._end()
             elif self._upkeep.must_replay:
@@ -152,29 +160,34 @@ class Trainer:
         """Start on a recipe, on an epoch, or after a rollback."""
         intake = self._intake
         intake.board.clear(state.epoch, state.recipe.training.groups_per_step)
-        intake.subject = await self._compute(intake.subject.under, state.recipe)
+        self._misfit = unknown = self._unknown_settings()
+        if not unknown:
+            intake.subject = await self._refitting.adopt(state.recipe)
+            self._updater.loss_function = intake.subject.course.loss_function
+            self._misfit = intake.subject.course.differences(state.recipe)
         intake.subject.course.director.abandon()
-        self._updater.loss_function = intake.subject.course.loss_function
-        self._terms, self._misfit = terms_of(state), intake.subject.course.differences(state.recipe)
+        self._terms, self._team.can_train = terms_of(state), not self._misfit
+        self._team.say(lacks_settings=bool(unknown))
+        if unknown and (self._me not in state.voters or not state.trainers[1:]):
+            raise NodeError(unknown)
         if self._misfit:
             if self._me not in state.voters:
                 raise NodeError(f"{self._misfit} Get the owner's files, and start again.")
             self._team.say(ready=False)
-            self._activity.warn(f"{self._misfit} It only votes, until it is started with the owner's files.")
+            remedy = "it is upgraded" if unknown else "it is started with the owner's files"
+            self._activity.warn(f"{self._misfit} It only votes, until {remedy}.")
         if not await self._compute(lambda: self._packer.can_pack):
             self._activity.note(
                 "This model cannot be packed, so each rollout gets a pass of its own: slower."
             )
 
-    async def _try_on(self, recipe: Recipe) -> None:
-        if self._run.state.ended:
-            raise NodeError("The run has ended. Start `rollswarm train` with the new file to open it again.")
-        if recipe.access.private and not self._run.state.recipe.access.private:
-            raise NodeError(
-                "A run is made private by starting `rollswarm train` again, which admits its local workers."
-            )
-        if differences := await self._compute(self._intake.subject.differences_under, recipe):
-            raise NodeError(f"{differences} Start `rollswarm train` again with the new files instead.")
+    def _unknown_settings(self) -> str:
+        """Say which of the run's settings this release lacks. Empty if it knows them all."""
+        try:
+            require_known_settings(self._run)
+        except NodeError as error:
+            return str(error)
+        return ""
 
     def _mark(self, step: int) -> None:
         self._versions.reach(step)
@@ -190,6 +203,11 @@ class Trainer:
                 else None
             ),
         )
+
+    async def _until_amended_or_paused(self) -> None:
+        """Either ends an evaluation that waits for a reward, whose scores would be of the old settings."""
+        run = self._run
+        await self._member.committed.until(lambda: run.state.paused or self._terms != terms_of(run.state))
 
     async def _end(self) -> None:
         board = self._intake.board
@@ -210,10 +228,14 @@ class Trainer:
             return "paused by the owner"
         if not self._team.has_quorum:
             return f"waiting for a quorum: {self._team.shortfall}"
+        if self._me in self._team.outdated:
+            return "only voting: this trainer must upgrade rollswarm"
         if self._misfit:
             return "only voting: this trainer's files differ from the run's"
         if self._team.round is not None:
             return f"waiting for the other trainers to finish step {self._team.round.step}"
+        if (outdated := self._team.outdated) and not self._team.own.whole:
+            return f"waiting for trainer {short_id(outdated[0])} to upgrade rollswarm"
         if any(pulse.halting for pulse in (self._team.own, *self._team.heard.values())):
             return "waiting for the owner's order to be carried out"
         return "waiting for a trainer that holds the optimizer to lead"

@@ -16,6 +16,11 @@ from ..records import MAX_VOTERS
 from ..run.chain import RunState
 from .plan import open_steps
 
+REVISION = 1
+"""Of the rules by which trainers share a step. Those of different revisions vote together, and no more.
+
+A release raises it if an earlier one would judge, score or learn a step differently under the same recipe.
+"""
 REST_SECONDS = 60.0
 """For how long a trainer that no worker came to gets no slots."""
 
@@ -39,6 +44,10 @@ class Round(Message):
 class Pulse(Message):
     """What a trainer tells the others of itself."""
 
+    revision: Count = 0
+    """Its `REVISION`. Version 0.1 names none."""
+    lacks_settings: bool = False
+    """The recipe has a setting that its release does not know."""
     epoch: Count = 0
     step: int = -1
     hears: Trainers = ()
@@ -63,10 +72,18 @@ class Pulse(Message):
     spoilt: Hash | None = None
     """A round that it has given up."""
 
+    def as_a_mere_voter(self) -> "Pulse":
+        """Drop all that would give it a part in a round, for a trainer of another revision."""
+        return self.model_copy(update={"ready": False, "whole": False, "saved": 0, "leads": None})
+
 
 def terms_of(state: RunState) -> bytes:
-    """What a plan hangs on, besides the step."""
-    return derive(state.epoch, state.recipe.encode(), state.rolled_back)
+    """What a plan hangs on, besides the step.
+
+    The recipe is named by the ledger's own bytes, since two releases would encode it differently.
+    """
+    recipe = state.chain if state.amendment is None else state.amendment.id
+    return derive(state.epoch, recipe, state.rolled_back)
 
 
 def is_for(round_: Round | None, state: RunState) -> bool:

@@ -39,12 +39,29 @@ class Course:
     @classmethod
     def load(cls, settings: Settings, beside: Path, given: Mapping[str, Any] | None = None) -> Self:
         """Paths in `settings` are relative to `beside`. Names in `given` stand for its values."""
-        bench = Workbench(beside, given or {})
-        loss_function = bench.code(settings.loss.use) if settings.loss.use else None
+        return cls._assemble(settings, Workbench(beside, given or {}))
+
+    @classmethod
+    def _assemble(
+        cls,
+        settings: Settings,
+        bench: Workbench,
+        source: Mix | None = None,
+        scorer: Scorer | None = None,
+        director: Director | None = None,
+        loss_function: Code | None = None,
+    ) -> Self:
+        """Load the parts that are not given. A failure closes only those."""
+        is_checked = source is not None and scorer is not None
+        if loss_function is None and settings.loss.use:
+            loss_function = bench.code(settings.loss.use)
         with ExitStack() as stack:
-            source = stack.enter_context(closing(open_source(settings, bench)))
-            scorer = stack.enter_context(closing(Scorer(settings.rewards, bench)))
-            director = stack.enter_context(closing(Director(settings, bench)))
+            if source is None:
+                source = stack.enter_context(closing(open_source(settings, bench)))
+            if scorer is None:
+                scorer = stack.enter_context(closing(Scorer(settings.rewards, bench)))
+            if director is None:
+                director = stack.enter_context(closing(Director(settings, bench)))
             if director.sources and settings.share:
                 raise NodeError(f"{settings.tasks.source} is an environment, and {ONE_TURN}.")
             for name, part in source.parts.items():
@@ -54,15 +71,16 @@ class Course:
                     raise NodeError(
                         f"Nothing scores {settings.tasks.parts[name].source}. Add [[rewards]] for it."
                     )
-                scorer.check(part.listed, name)
+                if not is_checked:
+                    scorer.check(part.listed, name)
             stack.pop_all()
         return cls(settings, bench, source, scorer, director, loss_function)
 
-    def close(self) -> None:
-        """End the processes of the owner's code."""
-        self.source.close()
-        self.scorer.close()
-        self.director.close()
+    def close(self, keep: "Course | None" = None) -> None:
+        """End the processes of the owner's code, but for those that `keep` shares with this course."""
+        for part in (self.source, self.scorer, self.director):
+            if keep is None or not any(part is kept for kept in (keep.source, keep.scorer, keep.director)):
+                part.close()
 
     def full_marks(self, marks: Sequence[Marked]) -> dict[str, float] | None:
         """Work out each source's highest reward. None unless all that adds to it runs from 0 to 1.
@@ -113,20 +131,41 @@ class Course:
         )
 
     def under(self, recipe: Recipe) -> Self:
-        """With the run's settings in place of the file's. Our files are read again if that may help."""
-        if (course := self.beside(recipe)) is not self:
-            self.close()
+        """Put the run's settings in place of the file's, and close what the result does not use."""
+        course = self.beside(recipe)
+        self.close(keep=course)
         return course
 
     def beside(self, recipe: Recipe) -> Self:
-        """Like `under`, but this course stays open."""
+        """Like `under`, but this course stays open, and shares its unchanged parts with the result.
+
+        A file is read again only if ours differs from the run's, or if the held-out tasks are others.
+        """
         names = ("sampling", "episodes", "curriculum", "training", "eval", "access")
         sections = {name: getattr(recipe, name) for name in names}
         loss = LossSettings(**recipe.loss.model_dump(), use=self.settings.loss.use)
-        settings = self.settings.model_copy(update=sections | {"loss": loss})
-        if settings == self.settings and not self.differences(recipe):
+        before, settings = self.settings, self.settings.model_copy(update=sections | {"loss": loss})
+        if settings == before and not self.differences(recipe):
             return self
-        return self.load(settings, self.bench.folder, self.bench.given)
+        ours = self.recipe(recipe.verification)
+        has_the_tasks = ours.tasks.digest == recipe.tasks.digest
+        keeps_source = has_the_tasks and self._source_settings(settings) == self._source_settings(before)
+        keeps_director = has_the_tasks and _episode_settings(settings) == _episode_settings(before)
+        keeps_scorer = _digests(ours.rewards) == _digests(recipe.rewards)
+        keeps_loss = _digests([ours.loss_function]) == _digests([recipe.loss_function])
+        return self._assemble(
+            settings,
+            self.bench,
+            self.source if keeps_source else None,
+            self.scorer if keeps_scorer else None,
+            self.director if keeps_director else None,
+            self.loss_function if keeps_loss else None,
+        )
+
+    def _source_settings(self, settings: Settings) -> tuple[object, ...]:
+        """Collect what `open_source` reads from outside [tasks]. A fixed list of tasks has no timeout."""
+        timeout = settings.episodes.timeout if self.source.size is None else None
+        return settings.eval.tasks, settings.training.seed, timeout
 
     def differences(self, recipe: Recipe) -> str:
         """How our tasks and rewards differ from the run's, as a sentence; empty if they do not."""
@@ -138,7 +177,7 @@ class Course:
             ("loss function's contents", [ours.loss_function], [recipe.loss_function]),
         )
         for what, mine, theirs in parts[:2] if recipe.share else parts:  # A learner's loss is its own.
-            if [each and each.digest for each in mine] != [each and each.digest for each in theirs]:
+            if _digests(mine) != _digests(theirs):
                 here, there = (", ".join(map(str, each)) for each in (mine, theirs))
                 found.append(f"This {role}'s {what} differ from the run's: {here} here, {there} in the run.")
         here, there = (", ".join(each.name for each in terms.sources) or LONE for terms in (ours, recipe))
@@ -150,7 +189,13 @@ class Course:
         self, work: Sequence[tuple[Task, Sequence[Rollout]]], prompts: Prompts, steps_done: int
     ) -> list[Marked]:
         """Cut each task's rollouts at the stop strings, and score them."""
-        read = [self._read(task, rollouts, prompts) for task, rollouts in work]
+        return self._score([self._read(task, rollouts, prompts) for task, rollouts in work], steps_done)
+
+    def mark_again(self, marks: Sequence[Marked], steps_done: int) -> list[Marked]:
+        """Score the same replies once more."""
+        return self._score([(marked.rollouts, marked.replies) for marked in marks], steps_done)
+
+    def _score(self, read: Sequence[tuple[tuple[Rollout, ...], Replies]], steps_done: int) -> list[Marked]:
         scores = self.scorer.score(
             [said for _, said in read], Stage(steps_done, self.settings.training.steps)
         )
@@ -182,6 +227,15 @@ class Course:
             messages=[list(episode.messages) for episode in episodes if episode.messages] or None,
             answers=answers,
         )
+
+
+def _digests(fingerprints: Sequence[Fingerprint | None]) -> list[bytes | None]:
+    return [fingerprint and fingerprint.digest for fingerprint in fingerprints]
+
+
+def _episode_settings(settings: Settings) -> tuple[object, ...]:
+    """Collect what a `Director` reads from outside [tasks]."""
+    return settings.episodes, settings.sampling.stop
 
 
 def _runs_from_0_to_1(scores: set[float], weight: float, functions: int) -> bool:
