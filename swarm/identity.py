@@ -35,7 +35,7 @@ class Identity:
         if identity is None or identity.to_bytes() != data:
             raise BadInput(
                 f"{path} is not an Ed25519 key in libp2p's format. "
-                "Restore it from a backup, or move it away to get a new identity."
+                "Copy that one file from a backup, or move it away to get a new identity."
             )
         return identity
 

@@ -18,6 +18,7 @@ from ..rollouts.offers import TOLERANCE
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
 from ..run.needs import Needs, amount
+from ..run.releases import require_known_settings
 from ..run.settings import ModelSettings, Settings
 from ..run.syllabus import as_run_file, settings_from, syllabus_of
 from ..tasks.course import Course
@@ -72,6 +73,7 @@ async def join_as_learner(
 
     async def enter(link: Link) -> None:
         founding = await link.open_run(folder)
+        require_known_settings(founding)
         activity.doing("reading the tasks and rewards")
         course = await compute(Course.load, _fitted(founding, model, settings, accept), beside)
         link.resources.enter_context(closing(course))
@@ -141,6 +143,9 @@ def open_chain(
             raise NodeError(
                 f"{folder.key} is not the key that this learner's chain is signed with. Restore it."
             )
+        if chain.ledger.mark.is_copy or chain.ledger.is_behind:  # No peer keeps a learner's patches.
+            activity.warn(f"This folder is a copy. The learner goes on from its step {chain.state.step}.")
+            chain.ledger.confirm()
         return chain, Subject.prepare(course, chain.manifest.model, chain.shards, device)
     shards = folder.fresh_shards()
     model, subject = import_subject(course, beside, shards, device, activity)

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 
 from ...swarm.errors import SwarmError
+from ..run.forks import Forked
 from .lifecycle import supervise
-from .member import FAREWELL_SECONDS, Member
+from .member import FAREWELL_SECONDS, FORKED_RETRY_SECONDS, RETRY_SECONDS, Member
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class Following:
         except SwarmError as error:
             log.info("could not follow the ledger: %r", str(error))
             self._tell_why(str(error))
-            await member.pause()
+            await member.pause(FORKED_RETRY_SECONDS if isinstance(error, Forked) else RETRY_SECONDS)
         finally:
             self._asked.discard(peer)
 

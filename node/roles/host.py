@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from ...swarm.shards import MissingShard
 from ..errors import NodeError
 from ..policy.compute import Compute, cores, make_repeatable
 from ..policy.loading import quiet_libraries
@@ -24,11 +25,13 @@ from .costs import held_to, local_share
 from .crew import Crew, Hand
 from .enrolling import found_and_learn
 from .founding import Subject, import_subject
+from .held_out import rewording_warning
 from .lifecycle import log_to, supervise
 from .link import Link, listen, reach_of, tell_reach
 from .listening import from_this_machine
 from .member import Member
 from .options import Options
+from .resuming import take_later_commits
 from .trainer import Trainer
 
 
@@ -67,32 +70,43 @@ async def train(
             raise NodeError(f"{folder.path} is a {role}'s folder. Give the run its own, with --dir.")
         await stack.enter_async_context((crew := Crew(folder, activity)).mustered(len(hands)))
         run, subject = await compute(_open, folder, course, beside, compute, activity, options.conductor)
-        with run:
+
+        async def go_online(link: Link) -> None:
+            member, identity = Member(run, link, activity), folder.identity()
+            await take_later_commits(member)  # An amendment is of the run as its peers know it.
             recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
             amendment = owner.amend(run, settings.model.name, settings.lora, recipe, folder.owner_key)
+            prepared = subject or await member.mending(
+                lambda: compute(_prepare, run, course, compute, activity, options.conductor)
+            )
+            trainer = Trainer(member, identity, prepared, compute, options.caps.disk)
+            for difference in amendment.differences if amendment else ():
+                activity.note(f"Amending {difference}")
+            if amendment and (warning := rewording_warning(run, course)):
+                activity.warn(warning)
+            workers = hands
+            if run.state.ended and amendment is None:
+                activity.note(f"This run ended at step {run.state.step}. Raise training.steps to go on.")
+                workers = ()
+            if run.state.paused:
+                activity.warn("The owner has paused this run, and a start does not resume it. This does:")
+                activity.command(f"rollswarm resume {shlex.quote(str(folder.path))}")
+            seed = from_this_machine(link.listening[0], identity.id)
+            invite = Invite(run=run.id, addresses=(str(seed),))
+            leftovers = _leftovers(run, compute, options, len(workers))
+            petitions = [amendment.order] if amendment else []
+            if recipe.access.private:
+                petitions += _admissions(
+                    run, folder, [crew.home(n + 1).identity().id for n in range(len(workers))]
+                )
+            _invite_volunteers(link, run, recipe.access.private, activity)
+            training = trainer.train(petitions, len(workers) * await_hands)
+            keeping = (crew.keep(*each, invite, leftovers) for each in enumerate(workers, 1))
+            await supervise(training, _invite_again(link), *keeping)
+
+        with run:
             async with listen(folder, run.id, (), options, activity) as link:
-                identity = folder.identity()
-                trainer = Trainer(Member(run, link, activity), identity, subject, compute, options.caps.disk)
-                for difference in amendment.differences if amendment else ():
-                    activity.note(f"Amending {difference}")
-                if run.state.ended and amendment is None:
-                    activity.note(f"This run ended at step {run.state.step}. Raise training.steps to go on.")
-                    hands = ()
-                if run.state.paused:
-                    activity.warn("The owner has paused this run, and a start does not resume it. This does:")
-                    activity.command(f"rollswarm resume {shlex.quote(str(folder.path))}")
-                seed = from_this_machine(link.listening[0], identity.id)
-                invite = Invite(run=run.id, addresses=(str(seed),))
-                leftovers = _leftovers(run, compute, options, len(hands))
-                petitions = [amendment.order] if amendment else []
-                if recipe.access.private:
-                    petitions += _admissions(
-                        run, folder, [crew.home(n + 1).identity().id for n in range(len(hands))]
-                    )
-                _invite_volunteers(link, run, recipe.access.private, activity)
-                training = trainer.train(petitions, len(hands) * await_hands)
-                keeping = (crew.keep(*each, invite, leftovers) for each in enumerate(hands, 1))
-                await link.sustain(supervise(training, _invite_again(link), *keeping))
+                await link.sustain(go_online(link))
 
 
 def _open(
@@ -102,22 +116,34 @@ def _open(
     compute: Compute,
     activity: Activity,
     conductor: Conductor | None,
-) -> tuple[Run, Subject]:
-    """The folder's run, founded first if there is none, but only once every prompt is known to fit."""
+) -> tuple[Run, Subject | None]:
+    """The folder's run, founded first if there is none, but only once every prompt is known to fit.
+
+    There is no subject if the tokenizer is damaged, and must first be fetched from peers.
+    """
     if folder.recall().run is not None:
-        run = folder.current_run()
-        if folder.identity().id not in run.state.trainers:
+        run = folder.current_run(may_rebuild=True)
+        if folder.identity().id not in run.state.trainers and not run.ledger.is_behind:
             raise NodeError(
                 f"{folder.path}/node.key is not the key of one of this run's trainers. Restore that key, or "
                 "have the owner admit it and come back with `rollswarm join --role trainer`."
             )
-        activity.doing("checking the prompts")
-        return run, Subject.prepare(course, run.manifest.model, run.shards, compute.device, conductor)
+        try:
+            return run, _prepare(run, course, compute, activity, conductor)
+        except MissingShard:
+            return run, None
     shards = folder.fresh_shards()
     model, subject = import_subject(course, beside, shards, compute.device, activity, conductor)
     recipe = course.recipe(subject.opening_verification(activity))
     activity.doing("signing the manifest")
     return owner.found(folder, model, shards, recipe, subject.probe()), subject
+
+
+def _prepare(
+    run: Run, course: Course, compute: Compute, activity: Activity, conductor: Conductor | None
+) -> Subject:
+    activity.doing("checking the prompts")
+    return Subject.prepare(course, run.manifest.model, run.shards, compute.device, conductor)
 
 
 def _leftovers(run: Run, compute: Compute, options: Options, workers: int) -> Options:

@@ -40,6 +40,8 @@ class Link:
     options: Options = field(default_factory=Options)
     resources: ExitStack = field(default_factory=ExitStack)
     """What the node's handlers use. `listen` closes it after the transport, since peers call until then."""
+    remembered: Sequence[Address] | None = None
+    """The peers of earlier starts. None if the folder has never been online in this run."""
 
     @property
     def invite(self) -> Invite:
@@ -79,7 +81,12 @@ class Link:
     async def open_run(self, folder: Folder) -> Run:
         """Open the run in `folder` until the node goes offline. A new run's manifest comes from peers."""
         run = folder.find_run(self.run) or folder.add_run(await self.manifest(self.activity))
-        return self.resources.enter_context(run)
+        self.resources.enter_context(run)
+        if folder.recall().role == "trainer":
+            folder.note_lost_steps(run)
+        else:  # It signs no commit of this chain, and takes any that it lacks in the ordinary way.
+            run.ledger.confirm()
+        return run
 
     async def manifest(self, activity: Activity) -> Signed:
         """Ask around until some peer has it."""
@@ -148,8 +155,10 @@ async def listen(
         async with open_transport(
             identity, addresses, options.announce, upnp=options.upnp, upload=options.caps.upload
         ) as network:
-            discovery = Discovery(network, run, seeds, map(Address.parse, peers), is_relay=is_relay)
-            link = Link(run, network, discovery, addresses, folder, activity, options, resources)
+            known = [Address.parse(address) for address in peers]
+            discovery = Discovery(network, run, seeds, known, is_relay=is_relay)
+            remembered = None if is_new or not memory.port else known
+            link = Link(run, network, discovery, addresses, folder, activity, options, resources, remembered)
             folder.write_invite(link.invite)
             yield link
 

@@ -14,7 +14,7 @@ from ...swarm.errors import BadMessage, Refused, SwarmError, Unreachable
 from ...swarm.identity import short_id
 from ...swarm.shards import Blob, MissingShard
 from ...swarm.wire import Signed
-from ..errors import Banned, NodeError, Transient
+from ..errors import Banned, NodeError
 from ..records import Commit
 from ..report.activity import Activity
 from ..report.cards import Card
@@ -23,15 +23,19 @@ from ..report.sightings import Report
 from ..report.status import Status, Step, history
 from ..run.chain import YOU_ARE_BANNED, Certificate, RunState
 from ..run.folder import Run
+from ..run.forks import Forked, find_fork, holds_head_of
 from ..run.orders import Obeyed
 from ..run.profile import Profile
 from ..run.sync import LedgerPage, fetch_commits, serve_run
 from .lifecycle import race
 from .link import Link
+from .shortage import Shortage
 
 RETRY_SECONDS = 0.5
 FAREWELL_SECONDS = 20.0
-MENDING_SECONDS = 120.0
+FORKED_RETRY_SECONDS = 5.0
+COMMITS_AT_ONCE = 32
+"""How many commits of a page are checked and stored before the event loop gets its turn."""
 PAUSED = "The owner has paused the run. This node stays up, and goes on when the run does."
 
 T = TypeVar("T")
@@ -53,6 +57,10 @@ class Member:
         """Set by a trainer, which cannot dial itself: it takes the owner's orders."""
         self.on_commits: list[Callable[[list[Commit]], None]] = []
         self.on_follower: Callable[[str], None] = lambda peer: None
+        self.on_fork: Callable[[str, Forked], None] = lambda peer, fork: self.note_other_history(peer)
+        """Called with a peer that has proved a second history in our epoch."""
+        self.on_other_history: set[str] = set()
+        """The trainers whose history, when we last looked, was not ours."""
         self.own_report: Callable[[], Awaitable[Report]] | None = None
         """A trainer's."""
         self.own_profile: Callable[[], Profile] | None = None
@@ -63,10 +71,14 @@ class Member:
         self._fetching: WeakValueDictionary[Blob, asyncio.Lock] = WeakValueDictionary()
         self._followers: dict[str, bool] = {}
         """Who follows the ledger through us, and whether each has taken its leave."""
+        self._is_serving = False
+        self._warned_in_epoch: int | None = None
+        self._are_metrics_ahead = run.ledger.is_behind
+        """Whether metrics.jsonl holds steps that the ledger has lost. It is then left as it is."""
         activity.me, activity.status = link.network.id, Status.of(run)
         self.take_over_the_link()
         link.discovery.hurry()
-        if link.folder is not None:
+        if link.folder is not None and not self._are_metrics_ahead:
             rewrite_metrics(link.folder.metrics, history(run))
         for watcher in link.options.watchers:
             watcher(self)
@@ -97,26 +109,44 @@ class Member:
 
     async def serve(self, beside: Sequence[Run] = ()) -> None:
         """Of the chains `beside` ours, only the manifests and the ledgers are served."""
-        network = self.link.network
+        if self._is_serving:
+            return
+        self._is_serving, network = True, self.link.network
         await serve_run(network, self.run, self.committed, self._hear, lambda: self.is_tentative, beside)
         await self._broadcast.serve(self.run.require_access, lambda peer: peer in self.run.state.trainers)
 
-    def append(self, certificates: Iterable[Certificate]) -> list[Commit]:
+    def append(self, certificates: Iterable[Certificate], *, is_shown: bool = True) -> list[Commit]:
         """Add the commits that are new to the ledger, and tell everyone who watches it."""
-        commits: list[Commit] = []
         ledger, before, rewinds = self.run.ledger, self.run.state, self.run.ledger.rewinds
-        try:
-            for certificate in certificates:
-                if not ledger.holds(certificate):
-                    commits.append(ledger.append(certificate))
-        finally:
-            if ledger.rewinds != rewinds:
-                self._mourn(before, commits[0].step, commits[0].height)
-            if commits:
-                self._announce(commits)
-            if self.run.state.paused != before.paused:
-                self.activity.note(PAUSED if self.run.state.paused else "The owner has resumed the run.")
+        commits = ledger.extend(certificates)
+        if ledger.rewinds != rewinds:
+            self._mourn(before, commits[0].step, commits[0].height)
+        if commits:
+            self._announce(commits, is_shown=is_shown)
+        if self.run.state.paused != before.paused:
+            self.activity.note(PAUSED if self.run.state.paused else "The owner has resumed the run.")
         return commits
+
+    async def append_page(self, certificates: Sequence[Certificate]) -> None:
+        """`append` a few at a time, so that peers are answered while a long page is stored."""
+        for start in range(0, len(certificates), COMMITS_AT_ONCE):
+            if start:
+                await asyncio.sleep(0.001)  # A bare yield would let each task take only one step.
+            stop = start + COMMITS_AT_ONCE
+            self.append(certificates[start:stop], is_shown=stop >= len(certificates))
+
+    def note_other_history(self, peer: str) -> None:
+        """Take no work from `peer`, if it is a trainer, until its ledger agrees with ours. Say so once."""
+        if peer not in self.run.state.trainers:
+            return
+        self.on_other_history.add(peer)
+        if self._warned_in_epoch != self.run.state.epoch:
+            self._warned_in_epoch = self.run.state.epoch
+            self.activity.warn(
+                f"This node holds another history of the run than its trainer {short_id(peer)}, which may "
+                "have been restored from a backup. Nothing is wrong with this node. It takes no work from "
+                "that trainer, and goes on by itself once the run's owner has used `rollswarm recover`."
+            )
 
     async def until_rewound(self, work: Coroutine[Any, Any, None]) -> None:
         """Do `work`, unless a recovery abandons commits of ours, and so any version made from those."""
@@ -146,16 +176,20 @@ class Member:
                 return self.is_level_with(page) or not page.certificates
             except SwarmError as error:
                 self.activity.doing(f"waiting for the ledger ({error})")
-                await self.pause()
+                await self.pause(FORKED_RETRY_SECONDS if isinstance(error, Forked) else RETRY_SECONDS)
 
     async def fetch(self, blob: Blob, what: str) -> None:
-        """Get a blob from whoever holds it, however long that takes."""
+        """Get a blob from whoever holds it. Raises Transient once it is clear that nobody does."""
+        shortage = Shortage(self.run, self.link, self.activity)
+        await asyncio.to_thread(self._copy_from_local_workers, blob)
         while self.run.shards.missing(blob):
             progress = self.activity.doing(f"downloading {what} from peers", "bytes")
             try:
                 await self.fetch_once(blob, progress=progress)
             except Unreachable as error:
                 self.activity.doing(f"waiting for a peer that holds {what} ({error})")
+                shortage.note_failure([blob], error)
+                shortage.give_up_if_lasting(what)
                 await self.pause(4 * RETRY_SECONDS)
 
     async def mending(self, work: Callable[[], Awaitable[T]]) -> T:
@@ -164,10 +198,7 @@ class Member:
             try:
                 return await work()
             except MissingShard as damage:
-                try:
-                    await asyncio.wait_for(self.fetch(damage.blob, "a damaged shard"), MENDING_SECONDS)
-                except TimeoutError:
-                    raise Transient(f"{damage}, and no peer has it. Restore it from a backup.") from None
+                await self.fetch(damage.blob, "a damaged shard")
 
     async def pause(self, seconds: float = RETRY_SECONDS) -> None:
         """Wait before trying again, while discovery looks for whoever is missing."""
@@ -191,7 +222,7 @@ class Member:
                     await asyncio.sleep(0.1)
 
     async def ask(self, peer: str, *, wait: bool) -> LedgerPage:
-        """Append a page of the ledger from `peer`."""
+        """Append a page of the ledger from `peer`. Raises Forked if it proves another history."""
         try:
             page = await fetch_commits(self.link.network, peer, self.run, wait=wait)
         except Refused as refusal:  # A private run keeps even the commit of our ban from us.
@@ -199,14 +230,17 @@ class Member:
                 raise Banned(self.link.network.id, str(refusal).removeprefix(YOU_ARE_BANNED)) from None
             raise
         try:
-            self.append(page.certificates)
+            await self.append_page(page.certificates)
         except BadMessage:
-            before = self.run.state
-            if page.recovery is None or not self.run.ledger.give_way_to(page.recovery):
-                raise
-            self._mourn(before, self.run.state.step, self.run.state.height + 1)
-            self._announce([])
-            return await self.ask(peer, wait=False)
+            if await self._give_way(peer, page):
+                return await self.ask(peer, wait=False)
+            await self.require_no_fork(peer, page)
+            raise
+        is_within_ours = page.epoch == self.run.state.epoch and page.length <= self.run.state.height + 1
+        may_differ = not page.certificates and (page.head is not None or not self.is_level_with(page))
+        if is_within_ours and may_differ and not await holds_head_of(self.link.network, peer, self.run, page):
+            await self.require_no_fork(peer, page)
+        self.on_other_history.discard(peer)
         if self.is_level_with(page) and not self.is_current and peer in self.run.state.trainers:
             self.is_current = True
             self.committed.ring()
@@ -214,6 +248,35 @@ class Member:
 
     def is_level_with(self, page: LedgerPage) -> bool:
         return (page.epoch, page.length) == (self.run.state.epoch, self.run.state.height + 1)
+
+    async def require_no_fork(self, peer: str, page: LedgerPage) -> None:
+        """Raise Forked if the peer proves one. A fork from before our last recovery is settled already."""
+        fork = await find_fork(self.link.network, peer, self.run, page)
+        if fork is not None and fork.epoch == self.run.state.epoch:
+            self.on_fork(peer, fork)
+            raise fork
+
+    async def _give_way(self, peer: str, page: LedgerPage) -> bool:
+        """Abandon any commits that keep us from the owner's later recovery, and say whether we did."""
+        ledger, before = self.run.ledger, self.run.state
+        if page.recovery is None or not ledger.is_outranked_by(page.recovery):
+            return False
+        if not ledger.give_way_to(page.recovery):
+            fork = await find_fork(self.link.network, peer, self.run, page)
+            if fork is None or not ledger.is_outranked_by(page.recovery):
+                return False
+            before = self.run.state
+            ledger.abandon_from(fork.height)
+        self._mourn(before, self.run.state.step, self.run.state.height + 1)
+        self._announce([])
+        return True
+
+    def _copy_from_local_workers(self, blob: Blob) -> None:
+        """Take missing shards from the folders within ours, whose workers may not be running."""
+        for worker in self.link.folder.local_workers() if self.link.folder else ():
+            store = worker.shards_of(self.run.id)
+            for data in filter(None, map(store.get, self.run.shards.missing(blob))):
+                self.run.shards.put(data)
 
     def _hear(self, peer: str, done: bool) -> None:
         self.on_follower(peer)
@@ -231,12 +294,15 @@ class Member:
             steps = (each for each in history(self.run) if each.step <= step)
             rewrite_metrics(self.link.folder.metrics, steps)
 
-    def _announce(self, commits: list[Commit]) -> None:
+    def _announce(self, commits: list[Commit], *, is_shown: bool = True) -> None:
         self.activity.status = Status.of(self.run)
         steps = [step for step in map(Step.of, commits) if step is not None]
-        if self.link.folder is not None:
+        if self.link.folder is not None and not self._are_metrics_ahead:
             append_metrics(self.link.folder.metrics, steps)
-        for step in steps[-3:]:  # A late joiner is spared the whole history.
+        elif self.link.folder is not None and not self.run.ledger.is_behind:
+            self._are_metrics_ahead = False
+            rewrite_metrics(self.link.folder.metrics, history(self.run))
+        for step in steps[-3:] if is_shown else ():  # A late joiner is spared the whole history.
             self.activity.committed(step)
         self.committed.ring()
         for listener in self.on_commits:

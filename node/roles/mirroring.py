@@ -16,6 +16,7 @@ from ..policy.loading import seed_from_cache
 from ..records import Commit
 from ..report.activity import Activity
 from ..run.folder import Run
+from ..run.forks import Forked
 from ..run.needs import Needs
 from .link import Link
 from .member import Member
@@ -39,19 +40,19 @@ class Shadow(Member):
     def take_over_the_link(self) -> None:
         pass
 
-    def _announce(self, commits: list[Commit]) -> None:
+    def _announce(self, commits: list[Commit], *, is_shown: bool = True) -> None:
         """Nobody reads its status, which a stranger could make slow to sum up."""
         self.committed.ring()
 
     async def follow(self) -> None:
         """Take in what its learner has committed, and renew the allowance for its shards."""
-        run = self.run
+        run, rewinds = self.run, self.run.ledger.rewinds
         self._allowance = _MODELS * Needs.of(run.manifest.model).model + _SLACK
         for _ in range(_PAGES):
             if run.ledger.path.stat().st_size > MAX_LEDGER:
                 raise BadMessage(f"its ledger is over the {MAX_LEDGER:,} bytes that we give it")
             page = await self.ask(run.manifest.trainer, wait=False)
-            if run.ledger.rewinds:
+            if run.ledger.rewinds != rewinds:
                 raise BadMessage("it has rewritten its chain")
             if self.is_level_with(page) or not page.certificates:
                 return
@@ -67,6 +68,17 @@ class Shadow(Member):
             raise Unreachable("that is more than one step's allowance")
         self._allowance -= size
         await super().fetch_once(*blobs, progress=progress, origins=origins, wait=wait)
+
+
+class FounderShadow(Shadow):
+    """Follows the founder's chain, which is kept between starts. The founder's word on it is final."""
+
+    async def follow(self) -> None:
+        try:
+            await super().follow()
+        except Forked as fork:  # The founder has gone on from a backup.
+            self.run.ledger.abandon_from(fork.height)
+            await super().follow()
 
 
 class Copy:

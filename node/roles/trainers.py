@@ -16,10 +16,14 @@ from ..records import Answer, Completion, Job, Lease
 from ..rollouts.protocol import ANSWER, LEASE, LeaseRequest
 from ..rollouts.schedule import MAX_HELD
 from ..run.profile import Profile
+from ..run.releases import WORKER_SECTIONS, require_known_settings
 from .member import Member
 
 _IDLE_TURN, _IDLE_ALONE = 0.5, 4.5
 """Seconds in which an idle worker goes round several trainers, and for which it waits at a single one."""
+_COMMIT_SECONDS = 10.0
+"""For how long leases wait for the commit of their version. On another history it never comes."""
+_OTHER_HISTORY = "waiting for the owner: this node holds another history of the run than its trainer"
 _COURIERS = 8
 """Answers under way to one trainer at once."""
 
@@ -39,6 +43,8 @@ class Trainers:
     """Asks them in turn. Each has at most one request of ours, and one that is slow is passed over."""
 
     def __init__(self, member: Member, identity: Identity, fits: Callable[[Job], bool]) -> None:
+        self.was_refused = False
+        """Whether a proof of ours has failed. Whoever checks this machine again resets it."""
         self._member = member
         self._identity = identity
         self._fits = fits
@@ -68,12 +74,14 @@ class Trainers:
                 if found and found[0].lease.epoch == member.run.state.epoch:
                     self._holding[trainer].update(each.id for each in found)
                     return found
-            trainers = member.trainers()
+            trainers = [trainer for trainer in member.trainers() if trainer not in member.on_other_history]
             if is_idle():
                 absent = f"waiting for a trainer to come back{member.link.trouble}"
+                absent = _OTHER_HISTORY if member.on_other_history else absent
                 waiting = "paused by the owner" if member.run.state.paused else self._waiting
                 member.activity.doing(waiting if trainers else absent)
             if free := [each for each in trainers if self._may_ask(each)]:
+                require_known_settings(member.run, WORKER_SECTIONS)
                 trainer = min(free, key=lambda each: self._turns.get(each, random.random() - 1))
                 hold = (next(attempts) >= len(trainers)) * _IDLE_TURN / len(trainers)
                 request = LeaseRequest(
@@ -108,14 +116,35 @@ class Trainers:
     async def _ask(self, trainer: str, request: LeaseRequest) -> list[Assignment]:
         try:
             offer = await self._member.link.network.call(trainer, LEASE, request)
+            self.was_refused |= offer.rest > 0
             self._waiting = (
                 "resting: the trainer refused our last proof" if offer.rest else "waiting for a lease"
             )
-            return self._open(trainer, offer.leases)
+            assignments = self._open(trainer, offer.leases)
+            return assignments if await self._is_our_history(trainer, assignments) else []
         except SwarmError as error:
             self._waiting = f"waiting for a trainer ({error})"
             await self._member.pause()
             return []
+
+    async def _is_our_history(self, trainer: str, assignments: list[Assignment]) -> bool:
+        """Say whether our ledger has the leases' version, and with the weights that they name."""
+        member, run = self._member, self._member.run
+        if not assignments:
+            return True
+        lease = assignments[0].lease
+        version = lease.slot.version
+
+        def has_version() -> bool:
+            return run.state.epoch == lease.epoch and run.state.step >= version
+
+        await member.committed.until(lambda: has_version() or run.state.epoch > lease.epoch, _COMMIT_SECONDS)
+        if not has_version():
+            return False
+        allowed = (None, run.ledger.commit_of(version).policy_hash)
+        if any(assignment.lease.policy_hash not in allowed for assignment in assignments):
+            member.note_other_history(trainer)
+        return trainer not in member.on_other_history
 
     async def _bring(self, assignment: Assignment, completions: tuple[Completion, ...]) -> None:
         answer = Answer(lease=assignment.id, completions=completions).sign(self._identity)

@@ -76,9 +76,12 @@ class Weights:
             member.activity.doing(f"keeping a snapshot of version {due}")
             async with self._room_for([], spare=on_disk(self._needs.version)):
                 await self._compute(self._versions.mark)
+        self._stock.shortage.begin_try()
         if not await self._go(version):
+            self._stock.shortage.give_up_if_lasting(f"version {version}")
             await member.pause()
             return False
+        self._stock.shortage.end()
         if self._last_used != version:
             self._last_used = None
             member.activity.doing(f"readying the engine for version {version}")
@@ -90,6 +93,7 @@ class Weights:
     async def approach(self, first: int, last: int) -> bool:
         """For one who moves the policy itself: get near `first`, with the patches up to `last` on disk."""
         self._checked = None
+        self._stock.shortage.end()
         if not (is_near(self._versions.held, first) or await self._go(first)):
             return False
         held = self._versions.held or 0

@@ -24,8 +24,10 @@ from ..report.activity import Activity
 from ..rollouts.checking import tolerance_of
 from ..run.folder import Folder
 from ..run.invite import Invite
+from ..run.manifest import Probe
 from ..run.needs import LEDGER_DISK
 from ..run.profile import Profile
+from ..run.releases import WORKER_SECTIONS, require_known_settings
 from .costs import ADDRESS_NOTICE, held_to, shortfall, statement, working_memory
 from .following import Following
 from .lifecycle import log_to, supervise
@@ -76,10 +78,23 @@ async def take_part(
     weights = Weights(member, versions, compute, max_disk)
     trainers = Trainers(member, identity, lambda job: policy.fits(job))
     following = Following(member, lambda: _heed(member))
-    member.on_commits.append(lambda commits: _report_refusals(member, commits))
+
+    def on_commits(commits: list[Commit]) -> None:
+        trainers.was_refused |= _report_refusals(member, commits)
+
+    member.on_commits.append(on_commits)
 
     def tolerance() -> Tolerance:
-        return tolerance_of(run.state.recipe.verification)
+        return tolerance_of(run.state.verification)
+
+    def keep_fit(arithmetic: Arithmetic, engine: Engine, probe: Probe) -> None:
+        """Choose the type to compute in. After a refusal, check the weights and the arithmetic first."""
+        if trainers.was_refused and versions is not None and versions.held is not None:
+            trainers.was_refused = False
+            activity.doing("checking this machine again, after a refusal")
+            versions.reach_checked(versions.held)
+            arithmetic.measure_again(engine, probe)
+        arithmetic.meet(tolerance(), activity.warn)
 
     async def prepare_and_work(engine: Engine, types: Sequence[torch.dtype]) -> None:
         # All before the first lease, so that no slot waits for a download or is spoilt by our hardware.
@@ -90,7 +105,7 @@ async def take_part(
         if craft.checks_itself:
             activity.doing("checking this machine's arithmetic")
             arithmetic = await compute(Arithmetic.measure, policy, engine, probe, types)
-            weights.on_each_use = lambda: arithmetic.meet(tolerance(), activity.warn)
+            weights.on_each_use = lambda: keep_fit(arithmetic, engine, probe)
         await weights.catch_up()
         activity.note("The model is loaded.")
         await supervise(work(trainers, weights, engine, compute, activity), weights.prefetch())
@@ -136,9 +151,12 @@ async def join(
         folder.remember(run=run.id.hex(), role="worker")
         activity.note(f"Joined run {run.id.hex()[:12]} as {link.network.id}, on {compute.device}.")
         member, caps = Member(run, link, activity), options.caps
+        if run.state.height >= 0:  # Its trainer may have lost commits, and refuse it until it has them again.
+            await member.serve()
         activity.doing("reading the ledger")
         while not await member.catch_up():
             _heed(member)
+        require_known_settings(run, WORKER_SECTIONS)
         if why := shortfall(run, home, compute, options):
             raise NodeError(why)
         for line in statement(run, compute, caps):
@@ -158,14 +176,17 @@ async def join(
     activity.note("The run has ended.")
 
 
-def _report_refusals(member: Member, commits: list[Commit]) -> None:
-    me = member.link.network.id
+def _report_refusals(member: Member, commits: list[Commit]) -> bool:
+    """Warn of our groups that the commits count as refused. Returns whether there were any."""
+    me, were_any = member.link.network.id, False
     for commit in commits[-16:]:
         own = next((each.rejected for each in commit.contributions if each.peer == me), {})
         for reason in own.keys() - {Refusal.STALE, Refusal.DUPLICATE}:
             member.activity.warn(
                 f"By step {commit.step}, {own[reason]} more of our groups were refused: {reason}."
             )
+            were_any = True
+    return were_any
 
 
 def _heed(member: Member) -> None:

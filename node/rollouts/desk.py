@@ -1,6 +1,6 @@
 """The trainer's side of leasing: the board, open to the network."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from ...swarm.bell import Bell
 from ...swarm.errors import Refused
@@ -36,8 +36,16 @@ class Desk:
         self._board = board
         self._clock = clock
 
-    async def serve(self, network: Network) -> None:
-        await network.serve(LEASE, self._lend, self._require_welcome)
+    async def serve(self, network: Network, vet: Callable[[str], Awaitable[None]] | None = None) -> None:
+        """Open the board to workers. `vet` sees each one that asks for leases, and may raise Refused."""
+
+        async def lend(worker: str, request: LeaseRequest) -> Offer:
+            require_run(request.run, self._run.id)
+            if vet is not None:
+                await vet(worker)
+            return await self._lend(worker, request)
+
+        await network.serve(LEASE, lend, self._require_welcome)
         await network.serve(ANSWER, self._receive, self._answer_limit)
 
     def _require_welcome(self, worker: str) -> None:
@@ -51,7 +59,6 @@ class Desk:
         return limit
 
     async def _lend(self, worker: str, request: LeaseRequest) -> Offer:
-        require_run(request.run, self._run.id)
         self.register.asked(worker, request.profile, len(request.holding), self._clock())
         deadline = self._clock() + request.hold
         # A worker's newer request ends its older, which would take leases that nobody receives.

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -23,11 +23,14 @@ from .chain import RunState
 from .invite import Invite
 from .landmark import Landmark, Landmarks
 from .ledger import Ledger
-from .manifest import open_manifest
+from .manifest import Manifest, open_manifest
+from .mark import Mark
 
 FORMAT = 1
 LOG_DISK = 9 * MIB
 """The log and its backup, and slack for what is written between two looks at the disk."""
+_RUN_FOLDERS = "runs/" + "[0-9a-f]" * 64
+_COPY_MANIFEST = "Copy that one file, `manifest`, from a backup or from the folder of any node of this run."
 
 
 class Memory(BaseModel):
@@ -55,6 +58,8 @@ class Run:
         self.shards = ShardStore(path / "shards")
         self.ledger = Ledger(path / "ledger.sqlite", RunState.opening(run_id, self.manifest))
         self.landmarks = Landmarks(path / "landmarks", self.ledger)
+        self.halted = path / "halted"
+        """A file that says why the trainer last found no way on. It lets a sole trainer be recovered."""
 
     @property
     def state(self) -> RunState:
@@ -170,25 +175,51 @@ class Folder:
                 )
             return Memory.model_validate(fields)
         except (FileNotFoundError, NotADirectoryError):
-            return Memory()
+            return self._rebuild_memory()
         except (ValueError, KeyError, TypeError) as error:
             raise NodeError(
-                f"{self._memory} is damaged ({describe(error)}). Restore it from a backup."
+                f"{self._memory} is damaged ({describe(error)}). Delete it: the node then makes it again "
+                "from the folder's other files."
             ) from None
 
     def remember(self, **changes: object) -> None:
         memory = self.recall()
-        if (changed := memory.model_copy(update=changes)) != memory:
+        if (changed := memory.model_copy(update=changes)) != memory or not self._memory.exists():
             write_durably(self._memory, changed.model_dump_json(indent=2).encode())
 
-    def current_run(self) -> Run:
-        run = (memory := self.recall()).chain or memory.run
-        found = None if run is None else self.find_run(bytes.fromhex(run))
-        if found is None:
+    def current_run(self, *, may_rebuild: bool = False) -> Run:
+        """Open the folder's run. A lost ledger is refused, unless the caller `may_rebuild` it."""
+        memory = self.recall()
+        if (name := memory.chain or memory.run) is None:
             raise NodeError(
                 f"{self.path} holds no run. Name the folder of a node that has trained or joined."
             )
-        return found
+        path = self._run_path(run_id := bytes.fromhex(name))
+        if not (may_rebuild or _size_of(path / "ledger.sqlite")):  # To open it would create it.
+            self._refuse_lost_ledger(path)
+        if (run := self.find_run(run_id)) is None:
+            raise NodeError(f"{path / 'manifest'} is missing. {_COPY_MANIFEST}")
+        if may_rebuild:
+            self.note_lost_steps(run)
+        elif run.state.height < 0:
+            with ExitStack() as closer:
+                closer.enter_context(run)
+                self._refuse_lost_ledger(path)
+                closer.pop_all()
+        return run
+
+    def note_lost_steps(self, run: Run) -> None:
+        """If the ledger of the current run is empty, mark it as behind what the other files have seen."""
+        if run.state.height < 0 and (step := self._last_step_seen(run.path)) >= 0:
+            run.ledger.mark.expect(step)
+
+    def local_workers(self) -> list["Folder"]:
+        """List the folders of the workers that this folder's trainer has ever started."""
+        return [Folder(path) for path in sorted(self.path.glob("workers/*/"))]
+
+    def shards_of(self, run_id: bytes) -> ShardStore:
+        """Open a run's shards for reading, without its ledger."""
+        return ShardStore(self._run_path(run_id) / "shards", read_only=True)
 
     def find_run(self, run_id: bytes) -> Run | None:
         path = self._run_path(run_id)
@@ -197,7 +228,7 @@ class Folder:
         except FileNotFoundError:
             return None
         except BadMessage as error:
-            raise NodeError(f"The run in {path} cannot be opened: {error}") from None
+            raise NodeError(f"The run in {path} cannot be opened: {error}. {_COPY_MANIFEST}") from None
 
     def fresh_shards(self) -> ShardStore:
         """An empty store for a run that has no id yet, to be handed to `add_run`."""
@@ -215,3 +246,62 @@ class Folder:
 
     def _run_path(self, run_id: bytes) -> Path:
         return self.path / "runs" / run_id.hex()
+
+    def _refuse_lost_ledger(self, path: Path) -> None:
+        if (step := self._last_step_seen(path)) < 0:
+            return
+        remedy = "Start this folder's node, which gets the commits from its peers."
+        if self.recall().role == "learner":  # Its peers keep no copy of its chain.
+            remedy = "Copy that one file from a backup, or start a new learner in another folder."
+        raise NodeError(
+            f"{path / 'ledger.sqlite'} is missing or empty, though the run had reached step {step}. {remedy}"
+        )
+
+    def _last_step_seen(self, path: Path) -> int:
+        """Find the latest step of the current run, in `path`, that any file but its ledger names, or -1."""
+        _, marked = Mark(path / "ledger.sqlite").reached
+        saved = [int(file.stem) for file in path.glob("checkpoints/*") if file.stem.isdecimal()]
+        logged = -1
+        with suppress(FileNotFoundError), self.metrics.open("rb") as lines:
+            logged = sum(1 for _ in lines) - 1  # A line for each step from 0.
+        return max(marked, logged, *saved)
+
+    def _rebuild_memory(self) -> Memory:
+        """Work out from the other files what a missing node.json held."""
+        paths = sorted(self.path.glob(_RUN_FOLDERS), key=lambda path: path.stat().st_mtime)
+        if not paths:
+            return Memory()
+        me = Identity.load(self.key).id if self.key.exists() else None
+        owner = Identity.load(self.owner_key).id if self.owner_key.exists() else None
+        trained = [memory for path in paths if (memory := _as_trained(path, me, owner))]
+        if len(trained) > 1:
+            raise NodeError(
+                f"{self._memory} is missing, and {self.path / 'runs'} holds several runs that this node has "
+                "trained. Move all but one of them out of it."
+            )
+        memory = trained[0] if trained else Memory(run=paths[-1].name, role="worker")
+        with suppress(OSError, ValueError, NodeError):  # Without the invite, the node takes a new port.
+            seeds = Invite.parse(self.invite.read_text()).seeds
+            memory.port = next((seed.port for seed in seeds if seed.peer == me and not seed.via), 0)
+            memory.peers = [str(seed) for seed in seeds if seed.peer != me]
+        return memory
+
+
+def _as_trained(path: Path, me: str | None, owner: str | None) -> Memory | None:
+    """Make the memory of a node that has trained the run in `path`, or None if it has only followed it."""
+    try:
+        manifest = Signed.decode((path / "manifest").read_bytes()).open(Manifest)
+    except (FileNotFoundError, BadMessage):
+        manifest = None
+    is_ours = (manifest.trainer == me or manifest.owner == owner) if manifest else owner is not None
+    if not (is_ours or (path / "checkpoints").exists() or (path / "promises").exists()):
+        return None
+    if manifest is None or manifest.recipe.share is None:
+        return Memory(run=path.name, role="trainer")
+    if manifest.swarm is None:
+        return Memory(run=path.name, role="learner")
+    return Memory(run=manifest.swarm.hex(), chain=path.name, role="learner")
+
+
+def _size_of(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0

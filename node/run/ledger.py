@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from ..recipe import Recipe
 from ..records import Ban, Commit, CommitKind, Contribution, Order, OrderKind
 from . import credit, rollup
 from .chain import Certificate, RunState, require_restored
+from .mark import Mark
 
 FORMAT = 1
 PAGE_COMMITS = 512
@@ -47,7 +48,9 @@ class Ledger:
         self.rewinds = 0
         """How often a recovery has abandoned commits since this was opened."""
         self.rollup = rollup.Rollup(opening.chain, self._execute)
+        self.mark = Mark(path)
         self._opening = opening
+        self._is_writing = False
         self._state: RunState | None = None
         self._seen: int | None = None
         self._lock = threading.RLock()
@@ -70,6 +73,16 @@ class Ledger:
                 if self._state is None:
                     self._state = self.state_before(_BEYOND)
         return self._state
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether this file lacks steps that it is known to have held."""
+        return (self.state.epoch, self.state.step) < self.mark.reached
+
+    def confirm(self) -> None:
+        """Take this file to be the whole history from now on, though it may be a copy or behind."""
+        with self._using():
+            self.mark.reset((self.state.epoch, self.state.step))
 
     def refresh(self) -> bool:
         """Take in what another process has written. Returns whether it wrote anything."""
@@ -100,7 +113,7 @@ class Ledger:
         if rewinds := claimed.epoch > before.epoch and claimed.height <= before.height:
             before = self.state_before(claimed.height)
         commit = require_restored(before.check(certificate), self.commit_of)
-        with self._using(), self._db:
+        with self._writing():
             if rewinds:
                 self._abandon(before)
             row = (
@@ -117,7 +130,18 @@ class Ledger:
                 self.rollup.add(commit.step)
         self._state = before.after(commit, certificate.id)
         self.rewinds += rewinds
+        self._end_write()
         return commit
+
+    def extend(self, certificates: Iterable[Certificate]) -> list[Commit]:
+        """Append those that are new, all or none, and wait for the disk once. Returns their commits."""
+        new = [certificate for certificate in certificates if not self.holds(certificate)]
+        if len(new) <= 1:
+            return [self.append(certificate) for certificate in new]
+        with self._writing():
+            commits = [self.append(certificate) for certificate in new]
+        self._end_write()
+        return commits
 
     def recovery(self) -> Signed | None:
         """The owner's order that opened our epoch."""
@@ -126,19 +150,32 @@ class Ledger:
 
     def give_way_to(self, recovery: Signed) -> bool:
         """Abandon our epoch, if the owner has opened a higher one, which may not have known of ours."""
-        order, state = recovery.open(Order), self.state
-        is_genuine = (recovery.signer, order.run, order.kind) == (state.owner, state.chain, OrderKind.RECOVER)
-        if not (is_genuine and order.epoch > state.epoch > 0):
+        if not (self.is_outranked_by(recovery) and self.state.epoch > 0):
             return False
-        before = self.state_before(self.end_of_epoch(state.epoch - 1))
-        with self._using(), self._db:
-            self._abandon(before)
-        self._state, self.rewinds = before, self.rewinds + 1
+        self.abandon_from(self.end_of_epoch(self.state.epoch - 1))
         return True
 
+    def is_outranked_by(self, recovery: Signed) -> bool:
+        """Say whether that is the owner's order to open a higher epoch than ours."""
+        order, state = recovery.open(Order), self.state
+        is_genuine = (recovery.signer, order.run, order.kind) == (state.owner, state.chain, OrderKind.RECOVER)
+        return is_genuine and order.epoch > state.epoch
+
+    def abandon_from(self, height: int) -> None:
+        """Move the commit at `height`, and all after it, out of the chain."""
+        before = self.state_before(height)
+        with self._writing():
+            self._abandon(before)
+        self._state, self.rewinds = before, self.rewinds + 1
+        self.mark.reached = (before.epoch, before.step)
+        self._end_write()
+
     def holds(self, certificate: Certificate) -> bool:
-        height = Commit.decode(certificate.body).height
-        return any(each.id == certificate.id for each in self._select("height = ?", height))
+        return self.id_at(Commit.decode(certificate.body).height) == certificate.id
+
+    def id_at(self, height: int) -> bytes | None:
+        """The id of the commit at `height`, if we hold one."""
+        return next((certificate.id for certificate in self._select("height = ?", height)), None)
 
     def end_of_epoch(self, epoch: int) -> int:
         """The height from which a peer in `epoch` may have another history than ours."""
@@ -152,13 +189,13 @@ class Ledger:
                 step for (step,) in self._db.execute(query, (self._opening.chain, CommitKind.TRAIN.value))
             ]
 
-    def page(self, start: int) -> list[Certificate]:
+    def page(self, start: int, most: int = PAGE_COMMITS) -> list[Certificate]:
         """The certificates from height `start` on: at least one if there is any, and a page at most."""
         page: list[Certificate] = []
         size = 0
         query = "SELECT certificate FROM commits WHERE chain = ? AND height >= ? ORDER BY height LIMIT ?"
         with self._using():
-            for (data,) in self._db.execute(query, (self._opening.chain, start, PAGE_COMMITS)):
+            for (data,) in self._db.execute(query, (self._opening.chain, start, min(most, PAGE_COMMITS))):
                 size += len(data)
                 if page and size > PAGE_BYTES:
                     break
@@ -269,10 +306,37 @@ class Ledger:
             return self._db.execute(statement, values).fetchall()
 
     @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Make one transaction of the block, or join the one that is open. Call `_end_write` after it."""
+        with self._using():
+            if self._is_writing:
+                yield
+                return
+            state, rewinds = self.state, self.rewinds
+            self._is_writing = True
+            self.mark.begin_write()
+            try:
+                with self._db:
+                    yield
+            except BaseException:
+                self._state, self.rewinds = state, rewinds
+                raise
+            finally:
+                self._is_writing = False
+
+    def _end_write(self) -> None:
+        if not self._is_writing:
+            self.mark.end_write((self.state.epoch, self.state.step))
+
+    @contextmanager
     def _using(self) -> Iterator[None]:
         try:
             with self._lock:
                 yield
         except sqlite3.Error as error:
-            kind = Transient if isinstance(error, sqlite3.OperationalError) else NodeError  # Full, or busy.
-            raise kind(f"The ledger {self.path} cannot be used: {error}.") from None
+            cause = f"The ledger {self.path} cannot be used: {error}."
+            if isinstance(error, sqlite3.OperationalError):  # Full, or busy.
+                raise Transient(cause) from None
+            if type(error) is sqlite3.DatabaseError:  # Its subclasses are not about damage.
+                cause += " Move it away and start this folder's node, which gets the commits from its peers."
+            raise NodeError(cause) from None

@@ -1,6 +1,7 @@
 """The manifest and the ledger between peers. Any peer serves them, since both prove themselves."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
@@ -29,6 +30,8 @@ class LedgerRequest(Message):
     """Whether to hold an empty reply back for a few seconds, in case a commit comes."""
     done: bool = False
     """The caller has seen the run end, and needs nothing more."""
+    most: Annotated[int, Field(ge=1, le=PAGE_COMMITS)] = PAGE_COMMITS
+    """How many commits the caller wants. A server of 0.1 sends a whole page."""
 
 
 class LedgerPage(Message):
@@ -40,6 +43,8 @@ class LedgerPage(Message):
     """For a caller of a lower epoch, the order that opened ours."""
     tentative: bool = False
     """If the run has ended here, an amendment may be about to open it again."""
+    head: Hash | None = None
+    """The id of the server's last commit. A server of 0.1 does not say."""
 
 
 class LandmarkReply(Message):
@@ -48,6 +53,9 @@ class LandmarkReply(Message):
 
 MANIFEST = Rpc("manifest", ManifestRequest, Signed, max_reply=MAX_MANIFEST)
 LEDGER = Rpc("ledger", LedgerRequest, LedgerPage, max_reply=MAX_COMMIT + 64 * KIB, wait=5.0)
+_SMALL_LEDGER = replace(LEDGER, max_reply=256 * KIB, wait=0.0)
+"""The same protocol, for what is asked of every peer at once."""
+_PAST_THE_END = 1 << 61
 LANDMARK = Rpc("landmark", ManifestRequest, LandmarkReply, max_reply=MAX_MANIFEST)
 
 
@@ -88,13 +96,14 @@ async def serve_run(
         if state.epoch > request.epoch:
             start = min(start, run.ledger.end_of_epoch(request.epoch))
         recovery = run.ledger.recovery() if state.epoch > request.epoch else None
-        page = run.ledger.page(start) if state.epoch >= request.epoch else ()
+        page = run.ledger.page(start, request.most) if state.epoch >= request.epoch else ()
         return LedgerPage(
             certificates=tuple(page),
             length=state.height + 1,
             epoch=state.epoch,
             recovery=recovery,
             tentative=tentative(),
+            head=state.head,
         )
 
     async def send_landmark(_peer: str, request: ManifestRequest) -> LandmarkReply:
@@ -126,3 +135,20 @@ async def fetch_commits(
         chain=run.id, epoch=run.state.epoch, start=run.state.height + 1, wait=wait, done=done
     )
     return await network.call(peer, LEDGER, request)
+
+
+async def fetch_ledger_end(network: Network, peer: str, run: Run) -> LedgerPage:
+    """Ask where the ledger of `peer` ends. The page holds no commits."""
+    request = LedgerRequest(chain=run.id, epoch=_PAST_THE_END, start=_PAST_THE_END)
+    return await network.call(peer, _SMALL_LEDGER, request)
+
+
+async def fetch_certificate(
+    network: Network, peer: str, run: Run, epoch: int, height: int, *, is_small: bool = False
+) -> Certificate:
+    """Get the commit at `height`, unchecked, from a peer that is in `epoch`."""
+    request = LedgerRequest(chain=run.id, epoch=epoch, start=height, most=1)
+    page = await network.call(peer, _SMALL_LEDGER if is_small else LEDGER, request)
+    if not page.certificates:
+        raise BadMessage(f"it lacks commit {height}, which it said that it holds")
+    return page.certificates[0]
