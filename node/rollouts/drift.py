@@ -16,7 +16,7 @@ from .calibration import PROMPTS, ROWS
 from .plan import plan
 
 DEFAULT_MAX_DRIFT = 16.0
-DEAD_BAND = 1.1
+DEAD_BAND = 1.15
 """A measurement this close to the drift in force changes nothing, so that sampling noise widens nothing."""
 LEAD = 1.25
 """A new drift is this much above the measurement, since errors may go on growing before the next."""

@@ -6,6 +6,7 @@ The benchmarks use them too.
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from rollswarm.node.policy.engine import TransformersEngine
@@ -99,6 +100,16 @@ def stopped_early(jobs: Sequence[Job], tokens: Tokens, after: int) -> Tokens:
         ids = (*rows[row][: min(after, len(rows[row]) // 2)], job.stop_ids[0])
         cut.append([*rows[:row], ids, *rows[row + 1 :]])
     return cut
+
+
+def shifted(answers: Answers, error: float) -> Answers:
+    """The same tokens, with `error` added to every logit of their proofs."""
+
+    def shift(completion: Completion) -> Completion:
+        logits = np.frombuffer(completion.proof, "<f4") + np.float32(error)
+        return completion.model_copy(update={"proof": logits.tobytes()})
+
+    return [tuple(map(shift, answer)) for answer in answers]
 
 
 def partial(answers: Answers) -> Answers:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
-from kit.cheats import honest, own_dice
+from kit.cheats import honest, own_dice, shifted
 from kit.episodes import OPENING
+from kit.nodes import metrics
 from rollswarm.node import NodeError
 from rollswarm.node.policy.engine import TransformersEngine, next_job
 from rollswarm.node.report.activity import Activity
-from rollswarm.node.roles.cheat import Int8Engine
+from rollswarm.node.roles.cheat import Int8Engine, quantized
 from rollswarm.node.roles.lifecycle import leave, run_until_signalled
 from rollswarm.node.roles.options import Options
 from rollswarm.node.roles.worker import Craft, join
@@ -71,6 +72,36 @@ class InBfloat16(TransformersEngine):
         return super().stream(waiting, progress)
 
 
+class TurnsCheat(TransformersEngine):
+    """Honest in bfloat16 until its ledger nears step `first_step`, and then it answers with `cheat`."""
+
+    def __init__(self, policy, cheat, first_step, home):
+        super().__init__(policy)
+        self.cheat, self.first_step, self.home = cheat, first_step, home
+
+    def stream(self, waiting, progress):
+        self._policy.cast(torch.bfloat16)
+        while job := next_job(waiting):
+            steps_in = len(metrics(self.home)) - self.first_step
+            answers = self.cheat(self._policy, [job], steps_in) if steps_in >= 0 else None
+            yield job, *(answers or honest(self._policy, [job]))
+
+
+LATE_CHEATS = {
+    "int4": lambda policy, jobs, steps_in: honest(quantized(policy, 4), jobs),
+    "seeds": lambda policy, jobs, steps_in: own_dice(policy, jobs),
+    "creep": lambda policy, jobs, steps_in: shifted(honest(policy, jobs), 5e-4 * steps_in),
+}
+
+
+def craft_for(how, home):
+    """HOW is a key of CRAFTS, or one of LATE_CHEATS with the step at which it starts, as in int4@140."""
+    name, _, first_step = how.partition("@")
+    if not first_step:
+        return CRAFTS[name]
+    return Craft(partial(TurnsCheat, cheat=LATE_CHEATS[name], first_step=int(first_step), home=home))
+
+
 CRAFTS = {
     "int8": Craft(Int8Engine, checks_itself=False),
     "hang": Craft(HangsOnItsSecondBatch, checks_itself=False),
@@ -83,8 +114,9 @@ CRAFTS = {
 if __name__ == "__main__":
     how, invite, home = sys.argv[1:]
     activity = Activity(lambda event: print(event, flush=True))
+    craft = craft_for(how, home)
     try:
-        run_until_signalled(join(Invite.parse(invite), Path(home), Options(threads=1), activity, CRAFTS[how]))
+        run_until_signalled(join(Invite.parse(invite), Path(home), Options(threads=1), activity, craft))
     except NodeError as error:
         print(error)
     leave(0)

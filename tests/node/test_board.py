@@ -1,10 +1,11 @@
 import itertools
+import weakref
 from collections import Counter
 
 from kit.runs import TRAINER, state
 from rollswarm.node.records import Answer, Contribution, Episode, Lease, Refusal, Rollout, Segment
 from rollswarm.node.rollouts import admission, standing
-from rollswarm.node.rollouts.board import Board
+from rollswarm.node.rollouts.board import OLDEST_AUDITION, Board
 from rollswarm.node.rollouts.checking import Finding
 from rollswarm.node.rollouts.pace import FIRST_PATIENCE
 from rollswarm.node.rollouts.plan import job_for, plan
@@ -343,3 +344,16 @@ def test_episodes_that_an_expelled_worker_had_a_turn_in_start_again():
     board.advance(place, answered, answered)
     [again] = (each.open(Lease) for each in board.lend(BOB.id, 2, 2))
     assert (again.turn, again.job, board.filled(1)) == (0, first.job, 0)
+
+
+def test_leases_of_committed_steps_are_forgotten_unless_they_may_yet_be_answered():
+    board = board_of(2)
+    answered, unanswered = board.lend(ANN.id, 64, 0)
+    answer(board, ANN, answered)
+    conclude_all(board)
+    gone, late = weakref.ref(answered), unanswered.id
+    del answered
+    board.retire(1)
+    assert gone() is None and list(board._loans) == [late]
+    board.retire(1 + OLDEST_AUDITION)
+    assert not board._loans

@@ -2,7 +2,6 @@
 
 import itertools
 
-import numpy as np
 import pytest
 import torch
 
@@ -44,12 +43,7 @@ class Court:
 
 
 def off_by(error):
-    def work(policy, jobs):
-        [answer] = cheats.honest(policy, jobs)
-        proofs = ((np.frombuffer(each.proof, "<f4") + np.float32(error)).tobytes() for each in answer)
-        return [tuple(each.model_copy(update={"proof": next(proofs)}) for each in answer)]
-
-    return work
+    return lambda policy, jobs: cheats.shifted(cheats.honest(policy, jobs), error)
 
 
 def in_bfloat16(policy, jobs):
@@ -100,9 +94,7 @@ async def test_an_inconclusive_answer_bans_nobody_and_the_trainer_fills_its_slot
         assert group.scored([each.reward for each in expected.rollouts]).rollouts == expected.rollouts
 
 
-async def test_tolerances_that_honest_arithmetic_fails_ban_nobody_and_stall_no_slot(
-    tmp_path, model_folder
-):
+async def test_tolerances_that_honest_arithmetic_fails_ban_nobody_and_stall_no_slot(tmp_path, model_folder):
     tight = {"logit_error": 1e-4, "margin": 1e-3, "pooled_error": 1e-4, "pooled_loss": 1e-6}
     court = Court(tmp_path, model_folder, verification={"numerics": "bf16", **tight})
     for _ in range(8):

@@ -75,3 +75,20 @@ def test_a_ceiling_refuses_what_is_above_it_and_then_lifts():
             torch.empty(1 << 30, dtype=torch.uint8)
     assert is_out_of_memory(refusal.value)
     torch.empty(1 << 30, dtype=torch.uint8)
+
+
+def test_a_second_check_finds_that_training_has_outgrown_bfloat16(tmp_path, model_folder):
+    run_file = write_run(tmp_path, model_folder, verification={"numerics": "bf16"})
+    machine = Machine(run_file, tmp_path / "home")
+    policy, probe = machine.versions.reach(0), machine.run.manifest.probe
+    arithmetic = Arithmetic.measure(policy, engine := TransformersEngine(policy), probe, AS_ON_A_GPU)
+
+    def type_after_another_check(tolerance):
+        arithmetic.measure_again(engine, probe)
+        arithmetic.meet(tolerance, machine.warnings.append)
+        return policy.model.dtype
+
+    assert type_after_another_check(machine.tolerance) == torch.bfloat16
+    policy.model.model.norm.weight.data *= 4
+    assert type_after_another_check(machine.tolerance) == torch.float32
+    assert type_after_another_check(machine.tolerance.scaled(5)) == torch.bfloat16

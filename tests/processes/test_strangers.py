@@ -41,7 +41,7 @@ def test_a_bf16_run_is_calibrated_trains_on_bfloat16_work_and_can_be_amended(nod
     trainer.ends()
     worker.ends()
     with Folder(home).current_run() as run:
-        assert run.manifest.recipe.verification.model_dump() == measured
+        assert run.manifest.recipe.verification.model_dump(exclude={"max_drift"}) == measured
     status = nodes.status(home)
     assert status["peers"][1]["accepted"] == 24 and status["metrics"]["logit_error"] > 1e-3
 
