@@ -23,7 +23,7 @@ class Score:
     step: int
     reward: float
     exam: int
-    """Counts the amendments before it that changed what a held-out score means."""
+    """Counts the amendments and upgrades before it that changed what a held-out score means."""
     floor: float
     unscored: int
     unscored_share: float
@@ -39,13 +39,17 @@ def held_out_scores(run: Run) -> list[Score]:
     An unscored sample counts as the lowest reward of any comparable evaluation, a later one included.
     """
     scores: list[Score] = []
-    terms = scored_under = _exam_terms(run.manifest.recipe)
-    exam = 0
+    terms = _exam_terms(run.manifest.recipe)
+    exam, scored_under = 0, None
     for commit in run.ledger.commits():
         for recipe in filter(None, (Order.decode(signed.body).recipe for signed in commit.orders)):
             terms = _exam_terms(recipe)
         if "eval_reward" in commit.metrics:
-            exam, scored_under = exam + (terms != scored_under), terms
+            # Version 0.1, which had other prompts and built-in scores, recorded no `eval_scored`.
+            conditions = terms, "eval_scored" in commit.metrics
+            if scores and conditions != scored_under:
+                exam += 1
+            scored_under = conditions
             scores.append(_score_of(run, commit, exam))
     floors = defaultdict[int, float](float)
     for score in scores:

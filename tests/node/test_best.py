@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from kit.machine import Machine
 from kit.runs import amended, commit, manifest, write_run
 from rollswarm.node import NodeError
+from rollswarm.node.policy.card import model_card
 from rollswarm.node.policy.export import export
 from rollswarm.node.recipe import Episodes, Evaluation, Fingerprint, Sampling, Training
 from rollswarm.node.roles import pruning
@@ -63,6 +64,15 @@ def test_scores_from_before_an_amendment_count_only_if_they_compare(run, change,
     assert resolve_step(run, "best") == 1
     scored(run, 0.3, 0.2)
     assert resolve_step(run, "best") == (1 if compares else 2)
+
+
+def test_scores_of_the_first_release_do_not_compare_with_later_ones(run):
+    scored(run, 0.1, 0.9)
+    assert resolve_step(run, "best") == 1
+    for score in (0.3, 0.2):
+        commit(run, metrics={"eval_reward": score, "eval_tasks": 4, "eval_scored": 4})
+    assert resolve_step(run, "best") == 2
+    assert "does not compare" in model_card(run, 2, adapter=False)
 
 
 @pytest.mark.parametrize("sections", [{}, {"lora": {"rank": 2}}], ids=["whole", "lora"])
