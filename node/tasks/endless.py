@@ -10,11 +10,12 @@ import numpy as np
 
 from ...swarm.wire import derive
 from ..errors import NodeError
+from . import games
 from .columns import BadRow
 from .repeats import Hashes, HashTable, may_hold_a_system_message
 from .reserve import Listing, Quota, Reserve
 from .task import Source, Task
-from .wording import Reading, Wording
+from .wording import Wording
 
 _SAMPLE = 16
 _SYSTEM_SAMPLE = 64
@@ -26,9 +27,15 @@ _SHARE = 4
 Levels = tuple[int, int] | None
 
 
+class BadSeed(NodeError):
+    """Another seed may do better."""
+
+
 class Maker(Protocol):
     name: str
     digest: bytes
+    is_environment: bool = False
+    """If so, tasks that have the same prompt may be different games."""
 
     def for_training(self, seed: int, place: int) -> Iterator[dict[str, Any]]:
         """Endless candidates for one place, a function of the arguments alone."""
@@ -41,10 +48,6 @@ class Maker(Protocol):
     def at_level(self, level: int) -> "Maker":
         """Raises NodeError if it has no such level."""
         ...
-
-    def hashes(self, reading: Reading) -> Hashes:
-        """What keeps a held-out task out of training."""
-        return reading.hashes
 
 
 class Endless(Source):
@@ -70,7 +73,7 @@ class Endless(Source):
     def _first_allowed(self, place: int, level: int | None) -> Task:
         maker = self._maker if level is None else self._at_level(level)
         for row in itertools.islice(maker.for_training(self._seed, place), _ATTEMPTS):
-            task, hashes = _task(f"{_title(maker, level)}, task {place + 1}", row, maker, self._wording)
+            task, hashes = _task(f"{_title(maker, level)}, task {place + 1}", row, self._wording)
             if not self._sampled.are_among(np.array([hashes], np.uint64), self._barred)[0]:
                 return replace(task, identity=self._sampled.identity(hashes))
         raise NodeError(
@@ -81,14 +84,45 @@ class Endless(Source):
 
 def reserve_from(maker: Maker, wording: Wording, quota: Quota, levels: Levels, *, is_apart: bool) -> Reserve:
     """Its first different tasks, evenly over its levels. `is_apart`: the training tasks are another's."""
-    rungs, tasks = _spread(levels, min(quota.count, _SAMPLE)), dict[Hashes, Task]()
-    is_sparing = not is_apart and (levels is not None or not quota.is_exact)
-    for level, share in zip(rungs, quota.split(len(rungs)), strict=True):
-        tasks |= _first_of(maker, level, wording, share.count, is_sparing)
+    rungs = _spread(levels, min(quota.count, _SAMPLE))
+    counts = {level: share.count for level, share in zip(rungs, quota.split(len(rungs)), strict=True)}
+    if maker.is_environment:
+        reserve = _reserve_games(maker, wording, counts)
+    else:
+        is_sparing = not is_apart and (levels is not None or not quota.is_exact)
+        reserve = _reserve_tasks(maker, wording, counts, is_sparing)
+    return replace(reserve, digest=maker.digest) if is_apart else reserve
+
+
+def _reserve_tasks(
+    maker: Maker, wording: Wording, counts: dict[int | None, int], is_sparing: bool
+) -> Reserve:
+    tasks = dict[Hashes, Task]()
+    for level, count in counts.items():
+        tasks |= _first_of(maker, level, wording, count, is_sparing)
     table = HashTable(list(tasks))
     chosen = [replace(task, identity=table.identity(hashes)) for hashes, task in tasks.items()]
-    reserve = Reserve(chosen, table.rows, listed=chosen)
-    return replace(reserve, digest=maker.digest) if is_apart else reserve
+    return Reserve(chosen, table.rows, listed=chosen)
+
+
+def _reserve_games(maker: Maker, wording: Wording, counts: dict[int | None, int]) -> Reserve:
+    chosen = list[Task]()
+    for level, count in counts.items():
+        if count:
+            chosen += games.hold_out(_games_of(maker, level, wording, count), count)
+    openings = [Hashes(task.identity, task.identity, task.identity) for task in chosen if task.identity]
+    return Reserve(chosen, HashTable(openings).rows, listed=chosen)
+
+
+def _games_of(maker: Maker, level: int | None, wording: Wording, count: int) -> Iterator[tuple[Task, Hashes]]:
+    """Yield the candidates for `count` held-out games. Past the first `count` seeds, a bad one is skipped."""
+    rows = (maker if level is None else maker.at_level(level)).for_evaluation()
+    for number in range(1, _SHARE * _SHARE * max(count, games.SAMPLE) + 1):
+        try:
+            yield _task(f"{_title(maker, level)}, held-out task {number}", next(rows), wording)
+        except BadSeed:
+            if number <= count:
+                raise
 
 
 def _first_of(
@@ -102,7 +136,7 @@ def _first_of(
     )
     while len(tasks) < enough and drawn < _SHARE * _SHARE * wanted:
         drawn += 1
-        task, hashes = _task(f"{_title(maker, level)}, held-out task {drawn}", next(rows), maker, wording)
+        task, hashes = _task(f"{_title(maker, level)}, held-out task {drawn}", next(rows), wording)
         tasks.setdefault(hashes, task)
         if len(tasks) < drawn and is_sparing:  # It repeats itself, so it may have few.
             enough = _SHARE * wanted
@@ -126,17 +160,17 @@ def _sample_hashes(maker: Maker, wording: Wording, seed: int) -> HashTable:
     sample = []
     for place in range(_SYSTEM_SAMPLE):
         row = next(maker.for_training(seed, place))
-        task, hashes = _task(f"{maker.name}, task {place + 1}", row, maker, wording)
+        task, hashes = _task(f"{maker.name}, task {place + 1}", row, wording)
         if not (may_hold_a_system_message(task.prompt) or task.template_inputs):
             break
         sample.append(hashes)
     return HashTable(sample)
 
 
-def _task(origin: str, row: dict[str, Any], maker: Maker, wording: Wording) -> tuple[Task, Hashes]:
+def _task(origin: str, row: dict[str, Any], wording: Wording) -> tuple[Task, Hashes]:
     try:
         reading = wording.read(row)
     except BadRow as error:
         raise NodeError(f"{origin}: {error}") from None
     task = Task(origin, reading.prompt, reading.columns, template_inputs=reading.template_inputs)
-    return task, maker.hashes(reading)
+    return task, reading.hashes

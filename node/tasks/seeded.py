@@ -5,28 +5,27 @@ import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, Self
 
 from ...swarm.wire import derive
 from ..errors import NodeError
 from ..run.code import Code
-from .endless import Maker
+from .columns import BadRow
+from .endless import BadSeed, Maker
 from .episodes.environment import is_environment
 from .foundry import Botched, Foundry
-from .repeats import Hashes
 from .wanted import Wanted
-from .wording import Reading
+from .wording import Wording
 
 HELD_OUT_SEEDS = 1 << 20
 """Held-out tasks have the seeds below this, and training tasks those from here to 2³¹."""
 MAX_FAILURES = 8
 """For one place in training. Fewer are passed over, or one bad seed would stop every trainer."""
+_MADE_TWICE = 4
+"""How many of the first tasks are made again, to see that their seeds decide them."""
 
 log = logging.getLogger(__name__)
-
-
-class BadSeed(NodeError):
-    """Another seed may do better."""
 
 
 def takes_a_seed(code: Code, options: dict[str, Any]) -> bool:
@@ -46,13 +45,16 @@ class Seeded(Maker):
     code: Code
     wanted: Wanted
     foundry: Foundry
+    wording: Wording
     level: int | None = None
     failures: dict[tuple[int, int | None], str] = field(default_factory=dict)
     """By seed and level. A task that is made again must be the same, even if a failure has passed."""
+    made_twice: set[tuple[int, int | None]] = field(default_factory=set)
+    """By seed and level."""
 
     def __post_init__(self) -> None:
         self.digest = self.code.digest
-        self._is_environment = is_environment(self.code.value)
+        self.is_environment = is_environment(self.code.value)
 
     def for_training(self, seed: int, place: int) -> Iterator[dict[str, Any]]:
         failures = 0
@@ -70,19 +72,33 @@ class Seeded(Maker):
 
     def at_level(self, level: int) -> Self:
         making: Any = self.code.value
-        if "difficulty" not in inspect.signature(making.reset if self._is_environment else making).parameters:
-            taker = f"{self.name}.reset" if self._is_environment else self.name
+        if "difficulty" not in inspect.signature(making.reset if self.is_environment else making).parameters:
+            taker = f"{self.name}.reset" if self.is_environment else self.name
             raise NodeError(f'{taker} takes no "difficulty". Add that argument, or remove the setting.')
         return replace(self, level=level)
 
-    def hashes(self, reading: Reading) -> Hashes:
-        """All of a game's episodes may open with the same words."""
-        if not self._is_environment:
-            return reading.hashes
-        game = int.from_bytes(derive(self.name, reading.columns["seed"], self.level or 0)[:8])
-        return Hashes(game, game, game)
-
     def _row(self, seed: int) -> dict[str, Any]:
+        row = self._make(seed)
+        if len(self.made_twice) < _MADE_TWICE:
+            self.made_twice.add((seed, self.level))
+            if self._gist(row) != self._gist(self._make(seed)):
+                raise NodeError(
+                    f"{self.name} gave two different tasks for the seed {seed}, so each start would have "
+                    "other tasks. Give the seed to any generator that it creates, as in "
+                    "numpy.random.default_rng(seed), and keep no state between calls."
+                )
+        return row
+
+    def _gist(self, row: dict[str, Any]) -> object:
+        """Give the prompt and a plain answer. Other values may not be equal to their copies."""
+        try:
+            reading = self.wording.read(row)
+        except BadRow:  # It is reported when the row becomes a task.
+            return None
+        answer = reading.columns.get("answer")
+        return reading.prompt, repr(answer) if isinstance(answer, str | Real) else None
+
+    def _make(self, seed: int) -> dict[str, Any]:
         given = {"seed": seed} | ({} if self.level is None else {"difficulty": self.level})
         if (seed, self.level) in self.failures:
             raise BadSeed(self.failures[seed, self.level])

@@ -87,7 +87,7 @@ def _open(
     splits = ("train",) if setting == "source" else ("test", "validation")
     is_code = callable(bench.given[name]) if name in bench.given else name.rpartition(":")[0].endswith(".py")
     if is_code and takes_a_seed(code := bench.code(name), options):
-        return Seeded(Path(name).name, code, find_code(name, options, bench)[0], foundry)
+        return Seeded(Path(name).name, code, find_code(name, options, bench)[0], foundry, wording)
     if name in bench.given:
         return Spool(name, read_given(name, bench, options, splits), wording)
     if name.startswith("hf:"):

@@ -28,6 +28,12 @@ class Table(Source):
         self.listed, self.held_out = self._listing, self._listing.held_out
         self.digest = derive(spool.digest, reserve.digest)
         self.size = len(self._training)
+        self.holds_out_its_own = bool(reserve.tasks) and not reserve.digest
+
+    def count_among(self, identities: set[int]) -> int:
+        """Count how many of these identities some row has."""
+        hashes = self._spool.hashes
+        return int(np.isin(np.fromiter(identities, np.uint64), hashes.identities(hashes.rows)).sum())
 
     def at(self, place: int, difficulty: int | None = None) -> Task:
         lap, index = divmod(place, count := len(self._training))

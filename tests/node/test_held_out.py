@@ -1,16 +1,19 @@
 """A held-out score is of tasks that were never trained on, and no failure raises it."""
 
 import json
+from contextlib import closing
 
 import pytest
 import tomlkit
 
+from kit.episodes import write_game
 from kit.machine import Machine
 from kit.runs import commit, write_run
 from kit.tasks import as_jsonl, opened, stream
 from rollswarm.node import NodeError, RunConfig, evaluate
 from rollswarm.node.policy.card import model_card
 from rollswarm.node.report.activity import Activity
+from rollswarm.node.roles.amending import amend
 from rollswarm.node.roles.examining import examine
 from rollswarm.node.roles.held_out import untrained_tasks
 from rollswarm.node.run.best import held_out_scores, resolve_step
@@ -112,6 +115,56 @@ def test_a_generated_question_is_not_trained_on_under_another_system_message(tmp
     assert len(trained) == 15 and not trained & {task.prompt[-1]["content"] for task in source.held_out}
 
 
+class Puzzles:
+    def __init__(self, count):
+        self.count = count
+
+    def reset(self, seed, difficulty=0):
+        if seed == 200:
+            raise ValueError("no such puzzle")
+        return f"Puzzle {(seed * 7919 + difficulty) % 100_003 % self.count}"
+
+    def step(self, reply):
+        return None, 0.0, True
+
+
+@pytest.mark.parametrize(
+    ("puzzles", "count", "levels"), [(900, None, None), (40, 128, None), (40, 32, [1, 8]), (10**5, 128, None)]
+)
+def test_a_game_that_opens_like_a_held_out_one_is_not_trained_on(tmp_path, puzzles, count, levels):
+    settings = {"count": count, "difficulty": levels, "options": {"count": puzzles}}
+    with closing(opened(tmp_path, "game", {"game": Puzzles}, **settings)) as source:
+        trained = set(stream(source, 400))
+    held_out = {task.prompt for task in source.held_out}
+    assert len(source.held_out) == (count or 128) and not held_out & trained
+    assert 5 <= len(held_out) <= puzzles / 3
+
+
+def test_a_game_with_few_openings_trains_on_all_of_them(tmp_path):
+    with closing(opened(tmp_path, "game", {"game": Puzzles}, options={"count": 3})) as source:
+        assert len(set(stream(source, 30))) == 3
+    assert [task.columns["seed"] for task in source.held_out] == list(range(128))
+
+
+def test_a_game_that_was_trained_on_before_it_was_held_out_is_left_out(tmp_path, model_folder):
+    tables = {"episodes": {"max_turns": 1, "processes": 1}, "eval": {"tasks": 0}}
+    run_file = write_game(tmp_path, model_folder, training={"groups_per_step": 16}, **tables)
+    game = tmp_path / "game.py"
+    game.write_text(game.read_text().replace("randrange(8)", "randrange(40)"))
+    machine = Machine(run_file, tmp_path / "home")
+    machine.train(until=1, task_identities=b"")  # As 0.1.0 did, so the batch has to tell.
+    drawn = [machine.subject.course.source.for_slot(group.slot) for group in machine.batch(1).groups]
+    trained, identities = {task.prompt for task in drawn}, {task.identity for task in drawn}
+    machine = edited(machine, run_file, eval={"tasks": 32})
+    held_out = {task.prompt for task in machine.subject.course.source.held_out}
+    assert held_out & trained and held_out - trained
+    assert all(
+        (task.identity in identities) == (task.prompt in trained)
+        for task in machine.subject.course.source.held_out
+    )
+    assert {task.prompt for task in untrained_tasks(machine.run, machine.subject, 1)} == held_out - trained
+
+
 def edited(machine, run_file, **tables):
     """The machine's model, with the tasks of a run file that has these tables changed."""
     settings = tomlkit.loads(run_file.read_text())
@@ -156,6 +209,23 @@ def test_a_task_that_was_trained_on_before_an_amendment_is_in_no_score(
     assert examine(machine.run, machine.subject, 2, Activity(notes.append))["eval_tasks"] == len(fresh)
     assert f"{20 - len(fresh)} of the held-out tasks were trained on" in notes[0].text
     assert evaluate(run_file, machine.folder.path, samples=1).tasks == len(fresh)
+
+
+def test_an_amendment_that_replaces_the_questions_is_made_with_a_warning(tmp_path, model_folder):
+    run_file = write_run(tmp_path, model_folder, eval={"tasks": 4}, training={"groups_per_step": 9})
+    machine = Machine(run_file, tmp_path / "home")
+    machine.train(until=1)
+    machine.updater.settle(1, {})
+    rows = [json.loads(line) for line in (tmp_path / "tasks.jsonl").read_text().splitlines()]
+
+    def is_warned_of(new_rows):
+        (tmp_path / "tasks.jsonl").write_text(as_jsonl(new_rows))
+        notes = []
+        assert amend(machine.folder, None, RunConfig(run_file).settings, tmp_path, Activity(notes.append))
+        return any("only reworded" in getattr(note, "text", "") for note in notes)
+
+    assert not is_warned_of([*rows[1:], rows[0] | {"prompt": "A new question"}])
+    assert is_warned_of([row | {"prompt": f"{row['prompt']} Be brief."} for row in rows])
 
 
 FAILING = """
