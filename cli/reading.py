@@ -11,6 +11,9 @@ from ..node.run.text import locate
 from .arguments import Device, Json, ReadersKey, RunFile, StepChoice, Target, Threads, parse_step
 from .text import Steps
 
+INCOMPLETE = 3
+"""The exit status of an audit that could not check all that is held."""
+
 
 def status(target: Target, as_json: Json = False, key: ReadersKey = None) -> None:
     """Show a run's step and policy, and who contributed what."""
@@ -40,7 +43,7 @@ def audit(
 ) -> None:
     """Check a run's ledger, weights, rollouts and bans.
 
-    The exit status is 1 if anything was altered.
+    The exit status is 1 if anything was altered, and otherwise 3 if the audit is incomplete.
     """
     from ..node.roles.lifecycle import run_until_signalled
     from ..node.roles.target import load_key, parse_target
@@ -63,7 +66,9 @@ def audit(
         print(json.dumps({"format": 1, **dataclasses.asdict(found)}, indent=2))
     else:
         screen.console.print(audit_summary(found), soft_wrap=True)
-    raise typer.Exit(1 if found.altered else 0)
+    if found.altered:
+        raise typer.Exit(1)
+    raise typer.Exit(INCOMPLETE if found.incomplete else 0)
 
 
 def calibrate(

@@ -86,9 +86,11 @@ def audit_summary(found: "Audit") -> Text:
         ),
         *(plain(f"ALTERED, step {step}: {what}", "bold red") for step, what in found.altered),
     ]
-    return Text("\n").join(
-        lines if found.altered else [*lines, plain("Nothing that was checked was altered.")]
-    )
+    if found.incomplete:
+        lines.append(plain(f"INCOMPLETE: {found.incomplete}", "bold red"))
+    elif not found.altered:
+        lines.append(plain("Nothing that was checked was altered."))
+    return Text("\n").join(lines)
 
 
 def calibration_summary(evidence: "list[Evidence]", numerics: str, device: str) -> str:

@@ -6,12 +6,26 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
 from .bell import Bell
-from .errors import BadMessage, Refused, SwarmError, Unreachable
+from .errors import BadMessage, Busy, NotHeld, Refused, SwarmError, Unreachable
 from .identity import short_id
 from .rpc import Gate, Network, read_frame, write_frame
-from .seeding import MAX_WANT, NEWS, PROTOCOL, SHARD, Ask, News, Seeder, Take, Want, bitmap
+from .seeding import (
+    BUSY,
+    MAX_WANT,
+    NEWS,
+    PROTOCOL,
+    SHARD,
+    TURN_SECONDS,
+    Ask,
+    News,
+    Seeder,
+    Take,
+    Want,
+    bitmap,
+)
 from .shards import SHARD_SIZE, Blob, ShardStore
 from .trading import Download, Patience
 from .wire import KIB, sha256
@@ -23,6 +37,8 @@ SMALL = 64 * KIB
 SHUN_SECONDS = 300.0
 STALL_SECONDS = 60.0
 """With no shard for so long, a fetch ends, whatever its holders promise."""
+BUSY_TRIES = 4
+"""How often a holder that says it is busy is asked, a turn apart."""
 _TICK = 0.25
 
 log = logging.getLogger(__name__)
@@ -54,7 +70,8 @@ class Broadcast:
 
         Those of `holders` that are `origins` are spared while others can serve. A holder that stalls or lies
         is dropped, and asked last for a while after. If for `wait` seconds nobody has any shard that we
-        lack, this raises Unreachable, and keeps the others for the next attempt.
+        lack, this raises Unreachable, and keeps the others for the next attempt. The error is NotHeld
+        if an origin has said that it lacks them, and no holder that may have them was dropped.
         """
         missing = list(dict.fromkeys(shard for blob in blobs for shard in self.store.missing(blob)))
         size, left = sum(blob.size for blob in blobs), len(missing)
@@ -72,7 +89,8 @@ class Broadcast:
                     f"; {short_id(peer)}: {why}" for peer, why in list(errand.dropped.items())[:3]
                 )
                 total = sum(len(blob.shards) for blob in blobs)
-                raise Unreachable(f"no peer gave {left} of {total} shards{causes}")
+                failure = NotHeld if errand.is_absent else Unreachable
+                raise failure(f"no peer gave {left} of {total} shards{causes}")
 
     def shun(self, holder: str) -> None:
         self._shunned[holder] = time.monotonic() + SHUN_SECONDS
@@ -102,6 +120,10 @@ class _Errand:
     ) -> None:
         self.download = Download(len(shards), origins, broadcast.patience, random.Random(), time.monotonic())
         self.dropped: dict[str, str] = {}
+        self.is_absent = False
+        """Whether it ended because the holders lack what is missing."""
+        self._may_hold: set[str] = set()
+        """Dropped holders that are origins, refused to answer, or had offered a missing shard."""
         self._broadcast = broadcast
         self._shards = shards
         self._origins = origins
@@ -127,11 +149,17 @@ class _Errand:
                     continue
                 is_receiving = any(map(download.is_sending, self._sessions))
                 if now - download.fed >= (wait if is_in_vain else STALL_SECONDS) and not is_receiving:
+                    self.is_absent = is_in_vain and self._has_been_denied()
                     return
                 await self._changed.wait(_TICK)
         finally:
             for session in self._sessions.values():
                 session.cancel()
+
+    def _has_been_denied(self) -> bool:
+        """Whether the holders that are still in session speak for the swarm."""
+        origins, answered = set(self._origins) - {self._broadcast.network.id}, self.download.held.keys()
+        return not self._may_hold and bool(answered & origins if origins else answered)
 
     def _open(self, holder: str) -> None:
         idle = (
@@ -145,19 +173,29 @@ class _Errand:
 
     async def _session(self, holder: str) -> None:
         try:
-            reader, writer = await self._broadcast.network.open_stream(holder, PROTOCOL)
-            try:
-                await write_frame(writer, Want(shards=self._shards).encode())
-                while self.download.missing:
-                    await self._take_a_turn(holder, reader, writer)
-            finally:
-                writer.transport.abort()
+            for _ in range(BUSY_TRIES - 1):
+                with suppress(Busy):
+                    return await self._fetch_from(holder)
+                await asyncio.sleep(TURN_SECONDS)
+            await self._fetch_from(holder)
         except SwarmError as error:
             log.info("dropped %s as a source: %r", holder, str(error))
             self.dropped[holder] = str(error)
+            has_offered = self.download.held.get(holder, 0) & self.download.missing
+            if has_offered or holder in self._origins or isinstance(error, Refused):
+                self._may_hold.add(holder)
             self._broadcast.shun(holder)
         finally:
             self.download.leave(holder)
+
+    async def _fetch_from(self, holder: str) -> None:
+        reader, writer = await self._broadcast.network.open_stream(holder, PROTOCOL)
+        try:
+            await write_frame(writer, Want(shards=self._shards).encode())
+            while self.download.missing:
+                await self._take_a_turn(holder, reader, writer)
+        finally:
+            writer.transport.abort()
 
     async def _take_a_turn(
         self, holder: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -195,7 +233,8 @@ class _Errand:
             if frame[:1] == SHARD:
                 return frame[1:]
             if frame[:1] != NEWS:
-                raise Refused(frame[1:400].decode(errors="replace") or "it gave no reason")
+                refusal = Busy if frame[:1] == BUSY else Refused
+                raise refusal(frame[1:400].decode(errors="replace") or "it gave no reason")
             news, is_first = News.decode(frame[1:KIB]), holder not in self.download.held
             self.download.held[holder] = int.from_bytes(news.held, "little")
             if is_first:

@@ -17,9 +17,17 @@ class Unreachable(SwarmError):
     """A peer could not be dialled, hung up or took too long."""
 
 
+class NotHeld(Unreachable):
+    """Peers have said that they lack a shard. A plain Unreachable leaves open whether they hold it."""
+
+
 class KeyInUse(SwarmError):
     """Another node, which started before this one, runs under the same key."""
 
 
 class Refused(SwarmError):
     """A peer heard the request and declined it. A handler raises this to decline."""
+
+
+class Busy(Refused):
+    """A peer declined for now, and the same request may succeed in a moment."""

@@ -16,7 +16,7 @@ from typing import Annotated
 from pydantic import Field
 
 from .bell import Bell
-from .errors import BadMessage, Refused
+from .errors import BadMessage, Busy, Refused
 from .rpc import SLOWEST_LINK, VERSION, Gate, Network, framed, read_frame, write_frame
 from .shards import SHARD_SIZE, ShardStore
 from .trading import MAX_CHOICES, Uplink, places
@@ -26,7 +26,7 @@ PROTOCOL = f"/rollswarm/shards/{VERSION}"
 MAX_WANT = 512
 MAX_SESSIONS_PER_PEER = 8
 TURN_SECONDS = 0.5
-NEWS, REFUSAL, SHARD = b"\0", b"\1", b"\2"
+NEWS, REFUSAL, SHARD, BUSY = b"\0", b"\1", b"\2", b"\3"
 """The first byte of each of a holder's frames."""
 
 Place = Annotated[int, Field(ge=0, lt=MAX_WANT)]
@@ -59,10 +59,16 @@ class _Session:
     peer: str
     is_favoured: bool
     shards: tuple[bytes, ...]
+    reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     held: int = 0
     need: int = -1
     stocked: Bell = field(default_factory=Bell)
+
+    @property
+    def is_open(self) -> bool:
+        """False once the fetcher has hung up, though its last turn may still be waiting."""
+        return not (self.reader.at_eof() or self.writer.is_closing())
 
     def news(self, choices: tuple[int, ...] | None = None) -> bytes:
         return NEWS + News(held=bitmap(self.held), choices=choices).encode()
@@ -88,9 +94,10 @@ class Seeder:
             try:
                 gate(peer)
                 want = Want.decode(await read_frame(reader, 40 * MAX_WANT))
-                await self._hold(_Session(peer, is_favoured(peer), want.shards, writer), reader, gate)
+                await self._hold(_Session(peer, is_favoured(peer), want.shards, reader, writer), gate)
             except (BadMessage, Refused) as error:
-                await write_frame(writer, REFUSAL + str(error).encode()[:400])
+                code = BUSY if isinstance(error, Busy) else REFUSAL
+                await write_frame(writer, code + str(error).encode()[:400])
                 for _ in range(3):  # Until it hangs up: the refusal may be lost if we do first.
                     await read_frame(reader, 40 * MAX_WANT)
 
@@ -105,9 +112,13 @@ class Seeder:
                 if session.need >> place & 1 and not session.writer.is_closing():
                     session.writer.write(framed(session.news()))
 
-    async def _hold(self, session: _Session, reader: asyncio.StreamReader, gate: Gate) -> None:
-        if sum(each.peer == session.peer for each in self._sessions) >= MAX_SESSIONS_PER_PEER:
-            raise Refused(f"a peer may have {MAX_SESSIONS_PER_PEER} sessions at once")
+    async def _hold(self, session: _Session, gate: Gate) -> None:
+        reader = session.reader
+        if (
+            sum(other.peer == session.peer and other.is_open for other in self._sessions)
+            >= MAX_SESSIONS_PER_PEER
+        ):
+            raise Busy(f"a peer may have {MAX_SESSIONS_PER_PEER} sessions at once")
         self._sessions.add(session)
         try:
             self._look(session)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ...swarm.errors import BadMessage, SwarmError
+from ...swarm.errors import BadMessage, NotHeld, SwarmError
 from ...swarm.shards import Blob, MissingShard, on_disk
 from ...swarm.wire import MIB
 from ..errors import NodeError
@@ -39,6 +39,10 @@ T = TypeVar("T")
 
 class Unavailable(NodeError):
     """Fit for the public view, unlike other errors, which may name a path."""
+
+
+class _Unanswered(Unavailable):
+    """Peers were busy or out of reach, so one may hold it yet."""
 
 
 class Archive:
@@ -165,7 +169,10 @@ class Archive:
 
     def _transcriber(self, commit: Commit, spelling: Spelling) -> Transcriber:
         recipe = self._run.ledger.recipe_at(commit.height)
-        return Transcriber(spelling, recipe.verification, recipe.share.accept if recipe.share else "verified")
+        is_step = commit.kind is CommitKind.TRAIN
+        drift = self._run.ledger.commit_of(max(commit.step - 1, 0)).drift if is_step else commit.drift
+        verification = recipe.verification.widened(drift)
+        return Transcriber(spelling, verification, recipe.share.accept if recipe.share else "verified")
 
     async def _spell(self, deadline: float) -> Spelling:
         if self._spelling is None:
@@ -191,29 +198,34 @@ class Archive:
         kept, what = state.recipe.training.keep_rollouts, f"the groups of step {commit.step}"
         try:
             return await self._with(blob, what, lambda data: use(Batch.decode(data)), deadline)
-        except Unavailable:
+        except Unavailable as error:
             if commit.step > state.step - kept:
                 raise
+            doubt = " No peer answered in time, and one may hold them yet." * isinstance(error, _Unanswered)
             raise Unavailable(
                 f"The groups of step {commit.step} have been pruned: only the last {kept:,} steps' are kept."
+                + doubt
             ) from None
 
     async def _with(self, blob: Blob, what: str, use: Callable[[bytes], T], deadline: float) -> T:
         shards = self._run.shards
         if blob.size > MAX_BLOB:
             raise Unavailable(f"At {size(blob.size)}, {what} cannot be shown.")
+        is_absent = False
         if self._fetch and (seconds := deadline - time.monotonic()) > 0 and shards.missing(blob):
             await self._make_room(blob)
-            with suppress(SwarmError, TimeoutError):
+            try:
                 await asyncio.wait_for(self._fetch(blob), seconds)
+            except (SwarmError, TimeoutError) as error:
+                is_absent = isinstance(error, NotHeld)
         try:
             return await self._aside(lambda: use(shards.read(blob)))
         except MissingShard:
-            elsewhere = (
-                "Nor has any peer answered in time."
-                if self._fetch
-                else "Open a trainer's folder, or an invite."
-            )
+            if self._fetch and not is_absent:
+                raise _Unanswered(
+                    f"This node does not hold {what}. Nor has any peer answered in time."
+                ) from None
+            elsewhere = "Nor do its peers." if is_absent else "Open a trainer's folder, or an invite."
             raise Unavailable(f"This node does not hold {what}. {elsewhere}") from None
         except BadMessage as error:
             raise Unavailable(f"This node cannot read {what}: {error}.") from None

@@ -1,12 +1,14 @@
 """`rollswarm audit`: check a run's history, trusting nothing but the run id."""
 
 import json
+import time
 from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
-from ...swarm.errors import BadMessage, Unreachable
+from ...swarm.errors import BadMessage, NotHeld, SwarmError, Unreachable
 from ...swarm.identity import Identity
 from ...swarm.shards import Blob, MissingShard, ShardStore
 from ..errors import NodeError
@@ -21,11 +23,15 @@ from ..rollouts.recheck import recheck_ban, recheck_step
 from ..run.chain import RunState
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
+from ..run.landmark import Landmark
+from ..run.sync import fetch_landmark
 from .member import Member
-from .observer import observe
-from .stock import Stock
+from .observer import PATIENCE, observe, patiently
 
 Fetch = Callable[[Blob], Awaitable[None]]
+"""Gets a blob, unless it is known not to be held. Raises SwarmError if that cannot be found out."""
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -39,6 +45,8 @@ class Audit:
     unchecked: dict[str, list[int]] = field(default_factory=dict)
     """By what was not checked, and why."""
     altered: list[tuple[int, str]] = field(default_factory=list)
+    incomplete: str | None = None
+    """Why something that is held, or may be, went unchecked. An audit passes only if this is None."""
 
 
 async def audit(
@@ -53,15 +61,11 @@ async def audit(
     go_offline()
 
     async def from_swarm(member: Member) -> Audit:
-        async def fetch(blob: Blob) -> None:
-            with suppress(Unreachable):
-                await member.fetch_once(blob)
-
         await compute(seed_from_cache, member.run.manifest.model, member.run.shards)
         await member.link.discovery.changed.until(lambda: member.link.discovery.looks)
-        if (landmark := await Stock(member).offered()) is not None:
-            member.run.keep(landmark)
-        return await _Auditor(member.run, fetch, compute, activity).examine(steps, None)
+        peers = _Peers(member)
+        await peers.adopt_landmark()
+        return await _Auditor(member.run, peers.fetch, compute, activity).examine(steps, None)
 
     async def fetch_nothing(_: Blob) -> None:
         pass
@@ -72,6 +76,60 @@ async def audit(
         run.shards = ShardStore(run.shards.folder, read_only=True)
         with run.shards.reading():
             return await _Auditor(run, fetch_nothing, compute, activity).examine(steps, target.metrics)
+
+
+class _Peers:
+    """Gets what an audit needs from the swarm, asking again while peers are busy or out of reach."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._patience = PATIENCE
+
+    async def adopt_landmark(self) -> None:
+        """Note a trainer's newest snapshot, from which versions are rebuilt if older patches are gone."""
+        member = self._member
+        try:
+            landmark = await self._with_retries(self._ask_for_landmark)
+        except SwarmError:  # If it is needed, the versions that are left unbuilt make the audit incomplete.
+            return
+        if landmark is not None and landmark.step > member.run.state.step:  # The run has gone on meanwhile.
+            while not await patiently(member.catch_up(), member.activity):
+                pass
+        if landmark is not None and landmark.is_of(member.run.ledger):
+            member.run.keep(landmark)
+
+    async def fetch(self, blob: Blob) -> None:
+        """Get a blob, unless a trainer says that it is not held. Raises SwarmError if none says so."""
+        if self._member.run.shards.missing(blob):
+            await self._with_retries(lambda: self._fetch_if_held(blob))
+
+    async def _fetch_if_held(self, blob: Blob) -> None:
+        try:
+            await self._member.fetch_once(blob)
+        except NotHeld:
+            return
+        except Unreachable:
+            self._connected_trainers()  # That there is none says more than a count of shards.
+            raise
+
+    def _connected_trainers(self) -> list[str]:
+        if not (trainers := self._member.trainers()):
+            raise Unreachable("no trainer is connected")
+        return trainers
+
+    async def _ask_for_landmark(self) -> Landmark | None:
+        member, trainers = self._member, self._connected_trainers()
+        offers = [await fetch_landmark(member.link.network, trainer, member.run) for trainer in trainers]
+        return max(filter(None, offers), key=lambda landmark: landmark.step, default=None)
+
+    async def _with_retries(self, request: Callable[[], Awaitable[T]]) -> T:
+        deadline = time.monotonic() + self._patience
+        while time.monotonic() < deadline:
+            with suppress(SwarmError):
+                return await request()
+            await self._member.pause()
+        self._patience = 0.0  # A swarm that has gone is waited for once, and not at every step.
+        return await request()
 
 
 class _Auditor:
@@ -130,6 +188,7 @@ class _Auditor:
             blob, self._oldest = landmark.snapshot, step  # What led to it was pruned.
         if not self._has_base or (self._rebuilt != step - 1 and self._oldest != step):
             await self._attempt(step, "the version", blob, None)
+            self._note_if_left_out(blob, step - 1)
         elif await self._attempt(step, "the version", blob, lambda: self._versions.reach_checked(step)):
             self._rebuilt = step
             self._found.versions.append(step)
@@ -147,6 +206,8 @@ class _Auditor:
         can = self._rebuilt >= before.version_for(commit.step) >= self._oldest
         if await self._attempt(commit.step, "the rollouts", blob, recheck if can else None, is_past_window):
             self._found.rollouts.append(commit.step)
+        elif not can:
+            self._note_if_left_out(blob, before.version_for(commit.step))
 
     async def _check_bans(self, before: RunState, commit: Commit) -> None:
         for ban in commit.bans:
@@ -158,6 +219,19 @@ class _Auditor:
             self._found.bans += await self._attempt(
                 commit.step, "a ban", ban.evidence, recheck if can else None
             )
+            if not can and not self._oldest:
+                self._note_if_left_out(ban.evidence, commit.step)
+
+    def _note_if_left_out(self, blob: Blob, version: int) -> None:
+        """Mark the audit incomplete if `blob` is held, and the version that it needs was not rebuilt.
+
+        Versions before the newest snapshot are exempt, since a node may prune those.
+        """
+        if blob.shards and not self._run.shards.missing(blob) and version >= self._run.landmarks.step:
+            self._found.incomplete = self._found.incomplete or (
+                f"Version {version} could not be rebuilt, so what depends on it was not checked. "
+                "Audit a trainer that holds every patch."
+            )
 
     async def _attempt(
         self,
@@ -168,7 +242,14 @@ class _Auditor:
         may_be_pruned: bool = False,
     ) -> bool:
         """Hold `blob` against its hashes, and then run `check` on it, if there is one. True if all passed."""
-        await self._fetch(blob)
+        try:
+            await self._fetch(blob)
+        except SwarmError as error:
+            self._found.unchecked.setdefault(f"{what}: peers were busy or out of reach", []).append(step)
+            self._found.incomplete = self._found.incomplete or (
+                f"Peers were busy or out of reach ({error}). Try again, or audit a trainer's folder."
+            )
+            return False
         why = "no rebuilt version to check with"
         try:
             if self._run.shards.missing(blob):

@@ -7,11 +7,12 @@ from contextlib import suppress
 import pytest
 
 from kit.nodes import eventually
-from rollswarm.swarm import rpc
+from rollswarm.swarm import broadcast as broadcasting
+from rollswarm.swarm import rpc, seeding
 from rollswarm.swarm.broadcast import Broadcast
-from rollswarm.swarm.errors import Unreachable
+from rollswarm.swarm.errors import NotHeld, Unreachable
 from rollswarm.swarm.seeding import PROTOCOL
-from rollswarm.swarm.shards import SHARD_SIZE, ShardStore
+from rollswarm.swarm.shards import SHARD_SIZE, Blob, ShardStore
 
 DATA = random.Random(0).randbytes(5 * SHARD_SIZE + 123)
 
@@ -123,3 +124,29 @@ async def test_with_a_third_of_the_holders_killed_and_one_lying_every_survivor_g
     assert any(victim.seeder.uplink.sent for victim in victims)
     assert all(survivor.store.read(blob) == data for survivor in survivors)
     assert any(survivor.is_shunned(liar.id) for survivor in survivors)
+
+
+async def test_only_an_origins_own_word_shows_that_a_shard_is_not_held(holder, monkeypatch):
+    origin, other = await holder(data=b"a patch"), await holder()
+    fetcher = await holder(origin, other)
+    absent = Blob(size=1, shards=(bytes(32),))
+
+    async def failure(holders):
+        with pytest.raises(Unreachable) as raised:
+            await fetcher.fetch([absent], [each.id for each in holders], [origin.id])
+        return raised.type
+
+    for _ in range(3 * seeding.MAX_SESSIONS_PER_PEER):
+        assert await failure([origin, other]) is NotHeld
+    assert await failure([other]) is await failure([]) is Unreachable
+    monkeypatch.setattr(seeding, "MAX_SESSIONS_PER_PEER", 0)
+    monkeypatch.setattr(broadcasting, "TURN_SECONDS", 0.01)
+    assert await failure([origin]) is Unreachable
+
+
+async def test_a_busy_holder_is_asked_again(holder, monkeypatch):
+    origin = await holder(data=b"a patch")
+    fetcher, limits = await holder(origin), iter([0, 1])
+    await origin.serve(lambda _peer: monkeypatch.setattr(seeding, "MAX_SESSIONS_PER_PEER", next(limits, 1)))
+    await fetcher.fetch([origin.blob], [origin.id])
+    assert fetcher.store.read(origin.blob) == b"a patch" and not fetcher.is_shunned(origin.id)
