@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from .errors import BadMessage, Refused, Unreachable
+from .privacy import without_paths
 from .wire import KIB, Message
 
 VERSION = 1
@@ -75,7 +76,7 @@ class Rpc(Generic[Request, Reply]):
             frame = _OK + (await handler(peer, request)).encode()
         except (BadMessage, Refused) as error:
             log.info("refused %s from %s: %r", self.name, peer, str(error))
-            frame = _REFUSED + str(error).encode()[:_MAX_REASON]
+            frame = _REFUSED + without_paths(str(error)).encode()[:_MAX_REASON]
         await write_frame(writer, frame)
         unread = self.max_request + KIB  # A caller that we did not hear out is still writing.
         try:

@@ -80,7 +80,7 @@ def _held_out(run: Run, step: int) -> str:
     adapter = run.manifest.model.adapter
     start = "the starting adapter" if adapter and adapter.init else "the base model"
     if own.exam != base.exam:
-        return f"{_score(own)}; {start} was scored before an amendment, and does not compare"
+        return f"{_score(own)}; {start} was scored before an amendment or an upgrade, and does not compare"
     return f"{_score(own)}, against {_score(base)} for {start}"
 
 

@@ -19,14 +19,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ...swarm.shards import ShardStore
+from ...swarm.wire import derive
 from ..errors import NodeError, Transient, describe
 from ..recipe import Lora
-from ..run.manifest import Adapter, ModelFacts
+from ..run.manifest import Adapter, ModelFacts, folder_label
 from ..run.settings import LoraSettings
 from ..run.text import locate
 from . import adapter
 from .memory import ceiling
 from .model import Policy
+from .privacy import without_path_settings
 from .rounding import is_light_fine_tune, round_stochastically
 from .saved_adapter import SavedAdapter
 from .tokenizer import pack_tokenizer
@@ -76,9 +78,12 @@ def import_model(
     generation: Any = policy.model.generation_config
     stops = generation.eos_token_id
     stop_ids = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id}
+    label = folder_label(name) if folder.is_dir() else name
+    config = without_path_settings(policy.model.config.to_json_string(use_diff=False))
     return ModelFacts(
-        name=name,
-        config=json.dumps(_harmless(json.loads(policy.model.config.to_json_string(use_diff=False)))),
+        name=label,
+        name_digest=None if label == name else derive(name),
+        config=json.dumps(_harmless(json.loads(config))),
         layout_hash=adapted.layout_hash(),
         policy_hash=adapted.hash(),
         weights=shards.write(policy.serialize()),
@@ -87,7 +92,7 @@ def import_model(
         is_local=folder.is_dir(),
         adapter=described,
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
-        generation=generation.to_json_string(ignore_metadata=True),
+        generation=without_path_settings(generation.to_json_string(ignore_metadata=True)),
         is_rounded_stochastically=is_rounded_stochastically,
     )
 

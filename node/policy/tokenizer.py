@@ -6,6 +6,9 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..run.tokenizer_files import FILE_NAME, TokenizerFiles
+from .privacy import without_path_settings
+
+_CONFIG = "tokenizer_config.json"
 
 
 def pack_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bytes:
@@ -13,6 +16,7 @@ def pack_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bytes:
         tokenizer.save_pretrained(folder)
         paths = {path.relative_to(folder).as_posix(): path for path in sorted(Path(folder).rglob("*"))}
         files = {name: path.read_bytes() for name, path in paths.items() if FILE_NAME.fullmatch(name)}
+    files[_CONFIG] = without_path_settings(files[_CONFIG].decode()).encode()
     return TokenizerFiles(files=files).encode()
 
 

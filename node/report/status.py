@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any, Literal, Self
 
 from ..recipe import Accept
 from ..records import Commit, CommitKind
 from ..run.chain import ROLLED_BACK_TO
 from ..run.folder import Run
-from ..run.manifest import ModelFacts
+from ..run.manifest import ModelFacts, folder_label
 from .sources import Source, sources_of
 
 
@@ -90,6 +89,8 @@ class Status:
     accept: Accept = "verified"
     sources: Sequence[Source] = ()
     """Those of a mix, or a lone one that has levels."""
+    notices: Sequence[str] = ()
+    """What holds up a running trainer: a reward that is down, or a trainer that must upgrade."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -131,7 +132,7 @@ class Status:
 
 def public_name(model: ModelFacts) -> str:
     """Of a folder, only the last part."""
-    return (PurePath(model.name).name or "a local model") if model.is_local else model.name
+    return folder_label(model.name) if model.is_local else model.name
 
 
 def history(run: Run) -> list[Step]:

@@ -27,6 +27,7 @@ from ..tasks.marking import Marked, Remarks
 from ..tasks.task import Task
 from .founding import Subject, import_subject
 from .held_out import left_out_warning, untrained_tasks
+from .outages import rescore_blocking
 
 Choice = int | Literal["best"] | None
 
@@ -100,9 +101,10 @@ class Grading:
     ) -> list[Marked]:
         progress = self.activity.doing(f"step {version}: sampling the held-out tasks", "%")
         engine = TransformersEngine(subject.policy)
-        return sit(
+        marks = sit(
             subject.course, subject.prompts, engine, stop_ids, version, progress, self.samples, tasks=tasks
         )
+        return rescore_blocking(subject.course, marks, version, self.activity)
 
 
 def _require_enough(tasks: list[Task]) -> None:
@@ -122,6 +124,6 @@ def _doubts(course: Course, run: Run, step: Choice) -> list[str]:
         )
     elif step == "best":
         doubts.append("The best step was chosen on these very tasks, so its score is a little high.")
-    if course.settings.model.name != run.manifest.model.name:
+    if not run.manifest.model.is_named(course.settings.model.name):
         doubts.append(f"The base here is the run's, {run.manifest.model.name}, and not the run file's.")
     return doubts

@@ -97,7 +97,9 @@ def differences(run: Run, model_name: str, lora: LoraSettings | None, recipe: Re
     """In words, by the setting's name. One that cannot be amended is refused."""
     model, state = run.manifest.model, run.state
     old = _flatten(
-        model.name, model.adapter and _adapter_terms(model.adapter.lora, model.adapter.init), state.recipe
+        _name_at_creation(model, model_name),
+        model.adapter and _adapter_terms(model.adapter.lora, model.adapter.init),
+        state.recipe,
     )
     new = _flatten(model_name, lora and _asked_adapter_terms(lora), recipe)
     changes = {name: f"{name}: {was} → {new[name]}" for name, was in old.items() if was != new.get(name, was)}
@@ -205,6 +207,13 @@ def recovery(state: RunState, trainer: str, owner: Identity, after: int = 0) -> 
 
 def _next(state: RunState, owner: Identity, **fields: Any) -> Signed:
     return Order(run=state.chain, sequence=state.orders + 1, **{"epoch": state.epoch, **fields}).sign(owner)
+
+
+def _name_at_creation(model: ModelFacts, name: str) -> str:
+    """Give `name` if the run was created with it, and otherwise as much of that one as the manifest has."""
+    if model.is_named(name):
+        return name
+    return model.name if model.name_digest is None else f'a path that ends in "{model.name}"'
 
 
 def _adapter_terms(lora: Lora, init: Fingerprint | None) -> dict[str, object]:

@@ -1,13 +1,14 @@
 """A run's opening facts. The owner signs them, and their hash is the run id."""
 
 import datetime
+from pathlib import PurePath
 from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from ...swarm.errors import BadMessage
 from ...swarm.shards import Blob
-from ...swarm.wire import MIB, Document, Hash, Message, PeerId, Signed
+from ...swarm.wire import MIB, Document, Hash, Message, PeerId, Signed, derive
 from ..recipe import Fingerprint, Lora, Recipe
 from ..records import Completion, Job, StopIds
 
@@ -18,6 +19,12 @@ MAX_SYLLABUS = MIB
 
 def _check_date(text: str) -> str:
     return datetime.date.fromisoformat(text).isoformat()
+
+
+def folder_label(name: str) -> str:
+    """Name a model's folder for other people: by its last part, since the rest is the owner's business."""
+    last = PurePath(name).name
+    return "a local model" if last in ("", "..") or last.startswith("~") else last
 
 
 class Adapter(Message):
@@ -32,7 +39,9 @@ class Adapter(Message):
 
 class ModelFacts(Message):
     name: Annotated[str, Field(max_length=1024)]
-    """As the owner wrote it: a label, and a hint for a look in the hub's cache. Never opened as a path."""
+    """A hub id or a folder's label: to show, and to look for in the hub's cache. Never opened as a path."""
+    name_digest: Hash | None = None
+    """Of the run file's `model.name`, where that is more than `name`."""
     config: Annotated[str, Field(max_length=MIB)]
     """The transformers config, as JSON."""
     layout_hash: Hash
@@ -54,6 +63,10 @@ class ModelFacts(Message):
     """The model's generation settings as JSON, for exports. The run samples by its recipe."""
     is_rounded_stochastically: bool = False
     """Whether some of the weights were, so that casting the named model to bfloat16 does not give them."""
+
+    def is_named(self, name: str) -> bool:
+        """Whether `name` is the `model.name` that the run was created with."""
+        return name == self.name if self.name_digest is None else derive(name) == self.name_digest
 
     @property
     def start(self) -> Blob:

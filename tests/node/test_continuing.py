@@ -47,7 +47,7 @@ def test_a_run_starts_exactly_where_an_exported_adapter_ended(tmp_path, model_fo
     second = machine_of(tmp_path / "second", model_folder, lora={"init": str(tmp_path / "adapter")})
     assert second.run.manifest.model.policy_hash == first.run.state.policy_hash
     assert len(set(second.train(until=2))) == 3
-    assert str(tmp_path).encode() not in second.run.signed_manifest.body.replace(bytes(model_folder), b"")
+    assert str(tmp_path).encode() not in second.run.signed_manifest.body
 
     with Reference(second.run, second.packer).packer() as reference:
         assert torch.equal(reference.policy.model(IDS).logits, logits(first, 2))

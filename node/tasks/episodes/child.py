@@ -2,12 +2,13 @@
 
 import numbers
 import pickle
-import random
 import traceback
 from typing import Any
 
+from ....swarm.privacy import without_paths
 from ...errors import NodeError, describe
 from ...run.reference import line_of
+from ..dice import seed_globals
 from ..process import open_line
 from ..wanted import Wanted
 from .environment import awaited, call_by_name, close, is_environment
@@ -22,6 +23,7 @@ _MAX_RESULT = 1 << 20
 
 def serve(reader: int, writer: int) -> None:
     requests, send = open_line(reader, writer)
+    seed_globals(0)  # The owner's modules may draw as they are imported.
     try:
         stage = _Stage(*pickle.load(requests))
     except NodeError as error:
@@ -48,14 +50,16 @@ class _Stage:
             if request.tool not in tools:
                 text = self._cut(f"there is no such tool. There are: {', '.join(tools)}")
                 return Result(text, has_failed=True, for_rewards=f"Tool {request.tool} not found.")
-            random.seed(request.dice)
+            seed_globals(request.dice)
             value = awaited(tools[request.tool](request.arguments))
             text = as_text(value)
             return Result(self._cut(text), for_rewards=as_in_trl(value) if len(text) <= _MAX_RESULT else None)
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             if not isinstance(error, ToolError | TimeoutError):
                 traceback.print_exc()
-            text = str(error) if isinstance(error, ToolError) else describe(error)
+            # Workers get what the model reads, and an exception may name a file of the owner's.
+            described = without_paths(describe(error), known=str(request.arguments))
+            text = str(error) if isinstance(error, ToolError) else described
             return Result(
                 self._cut(text),
                 has_failed=True,
@@ -72,7 +76,7 @@ class _Stage:
                 case Reset():
                     return self._reset(request, wanted.options)
                 case Step():
-                    random.seed(request.dice)
+                    seed_globals(request.dice)
                     return self._result(awaited(self._episodes[request.number][1].step(request.reply)))
                 case Close():
                     close(self._episodes.pop(request.number)[1])
@@ -87,7 +91,7 @@ class _Stage:
 
     def _reset(self, request: Reset, options: dict[str, Any]) -> Result:
         offered, cast = request.offered, self._casts[request.source]
-        random.seed(offered["seed"])
+        seed_globals(offered["seed"])
         self._episodes[request.number] = request.source, None
         environment = self._classes[request.source](**options)
         self._episodes[request.number] = request.source, environment
