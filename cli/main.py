@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from . import ordering, preparing, reading, running, watching
+from .output import ignore_output_errors
 
 app = typer.Typer(
     help="Post-train a language model with reinforcement learning, on machines that anyone may lend.",
@@ -70,10 +71,13 @@ def main() -> None:
     from ..node.roles.heap import expect_imports
     from ..node.roles.lifecycle import EXPECTED, STOPPED, Stopped, explain, leave, log_to
 
+    command = " ".join(sys.argv[1:2])
+    if command in ("demo", "train", "join", "dashboard"):  # The others are run for what they print.
+        ignore_output_errors()
     log_to(None)
     expect_imports()
     try:
-        if (command := " ".join(sys.argv[1:2])) not in ("train", "join"):
+        if command not in ("train", "join"):
             refuse_under_torchrun(f"`rollswarm {command}`")
         app(prog_name="rollswarm")
     except SystemExit as done:

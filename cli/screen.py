@@ -1,5 +1,6 @@
 """A running node's screen: news scrolls by, above a live view of what it is doing or waiting for."""
 
+import logging
 import threading
 import time
 from typing import Self
@@ -9,11 +10,14 @@ from rich.live import Live
 
 from ..node.report.activity import Activity, Note
 from ..node.report.status import Step
+from ..node.report.words import step_words
 from .jsonlog import JsonLog
 from .views import doing_line, live_view, plain, status_view, step_line
 
 _FIRST_WORD, _NEXT_WORD = 5.0, 60.0
 """Without a terminal: the seconds of silence before an activity gets a line, and before it gets another."""
+
+logger = logging.getLogger(__name__)
 
 
 class Screen:
@@ -55,6 +59,8 @@ class Screen:
             self.console.print(status_view(self.activity.status, self.activity))
 
     def _show(self, event: Note | Step) -> None:
+        if isinstance(event, Step):  # Notes are logged where they arise. The screen may be gone.
+            logger.info("%r", "  ".join(step_words(event, self.activity.status)))
         if self._log is not None:
             self._log.tell(event, self.activity.status)
         elif isinstance(event, Step):

@@ -1,6 +1,7 @@
 """What a node offers to whoever runs it unattended: logs, sinks, a dashboard and an exit status."""
 
 import dataclasses
+import logging
 import signal
 import sys
 import traceback
@@ -35,6 +36,8 @@ from .screen import Screen
 
 T = TypeVar("T")
 
+logger = logging.getLogger(__name__)
+
 
 @contextmanager
 def service(log_format: LogFormat) -> Iterator[Screen]:
@@ -54,6 +57,9 @@ def service(log_format: LogFormat) -> Iterator[Screen]:
         status, message = 1, f"This is a fault in rollswarm or a library ({describe(error)})."
         details = {"traceback": list(map(printable, traceback.format_exc().splitlines()))}
     has_failed = 0 < status < 128
+    logger.log(logging.ERROR if has_failed else logging.INFO, "exit status %d: %r", status, message)
+    for line in details.get("traceback", ()):
+        logger.error("%s", line)
     if log is not None:
         run = screen.activity.status
         where = {"run_id": run.run_id, "step": run.step, "policy_hash": run.policy_hash} if run else {}

@@ -6,6 +6,7 @@ leaves none behind.
 """
 
 import asyncio
+import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -33,6 +34,7 @@ from .identity import Identity
 from .rpc import PATIENCE
 
 MAX_CONNECTIONS = 4096
+SOCKET_CHECK_SECONDS = 2.0
 HOP = "/libp2p/circuit/relay/0.2.0/hop"
 ROUTING = "/ipfs/kad/1.0.0"
 """The daemons' own DHT, of addresses."""
@@ -71,6 +73,7 @@ class Daemon:
     @classmethod
     async def start(cls, identity: Identity, doors: Doors) -> Self:
         use_hivemind_log_handler("nowhere")
+        Path(tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)  # It may have been cleaned away.
         with tempfile.TemporaryDirectory(prefix="rollswarm-") as private:
             key = Path(private, "key")
             write_durably(key, identity.to_bytes(), mode=0o600)
@@ -108,6 +111,23 @@ class Daemon:
     async def ended(self) -> None:
         """A dead daemon is otherwise silent."""
         await self.p2p._child.wait()
+
+    @property
+    def sockets(self) -> list[Path]:
+        """The files in /tmp by which we call it, and it calls us."""
+        addresses = (self.p2p._daemon_listen_maddr, self.p2p._client_listen_maddr)
+        return [Path(address["unix"]) for address in addresses]
+
+    async def sockets_lost(self) -> None:
+        """Return once a socket has been deleted, after which no stream can be opened through it.
+
+        Until then, keep their times fresh, so that a cleaner of old files leaves them alone.
+        """
+        with suppress(FileNotFoundError):
+            while True:
+                await asyncio.sleep(SOCKET_CHECK_SECONDS)
+                for socket in self.sockets:
+                    os.utime(socket)
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):

@@ -131,11 +131,13 @@ class Transport:
         self._trouble.ring()
 
     async def watch(self) -> None:
-        """Replace the daemon whenever it ends. Raises if the transport stops working for good."""
+        """Replace the daemon whenever it ends or loses a socket. Raises if the transport fails for good."""
         deaths: deque[float] = deque(maxlen=MAX_DEATHS)
         while True:
             trouble = self._trouble.until(lambda: self._broken or self._is_stale)
-            signs = [asyncio.create_task(each) for each in (self.daemon.ended(), trouble)]
+            signs = [
+                asyncio.create_task(sign) for sign in (self.daemon.ended(), trouble, self._watch_sockets())
+            ]
             try:
                 await asyncio.wait(signs, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -154,6 +156,11 @@ class Transport:
                 await asyncio.sleep(0.5)  # Ctrl-C reaches the daemon first, and then no other is wanted.
             await self._stop()
             await self._start_again()
+
+    async def _watch_sockets(self) -> None:
+        await self.daemon.sockets_lost()
+        log.warning("a socket of the libp2p daemon was deleted, so another daemon is started")
+        self.renew()
 
     async def _start_again(self) -> None:
         """However long it takes: the address that we listen on may be gone until the network is back."""

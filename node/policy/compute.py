@@ -10,6 +10,8 @@ import torch
 
 from ..errors import NodeError
 
+CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+
 T = TypeVar("T")
 
 
@@ -49,7 +51,7 @@ def name_of(device: torch.device) -> str:
 
 def make_repeatable() -> None:
     """Have this process give the same gradient, bit for bit, each time it sees the same batch."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault(CUBLAS_WORKSPACE, ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # pyright: ignore[reportAttributeAccessIssue]
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from ..report.status import Status, Step
 from ..report.trial import Trial
 from ..report.words import printable, step_words
 from ..run.config import RunConfig
+from ..run.invite import Invite
 from ..run.text import locate
 from .guest import Visit, one_kind_of_error, run_aside, settings_restored
 from .options import Options
@@ -129,13 +131,16 @@ def export(folder: Place, out: Place, *, step: Choice = None, adapter: bool = Fa
 def status(target: Place, *, key: Place | None = None) -> Status:
     """Of a node's folder or an invite. A private run's invite takes the file of an admitted `key`."""
     where = parse_target(os.fspath(target))
-    return run_aside(lambda: read_status(where, load_key(None if key is None else _path(key)), Activity()))
+    identity = load_key(None if key is None else _path(key))
+    with settings_restored() if isinstance(where, Invite) else nullcontext():  # A folder takes no torch.
+        return run_aside(lambda: read_status(where, identity, Activity()))
 
 
 def _print_line(text: str) -> None:
     """Print "?" for what standard output cannot encode. The stream is the caller's, so it is not changed."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(printable(text).encode(encoding, errors="replace").decode(encoding), flush=True)
+    with suppress(OSError):  # A reader that has gone is no reason to stop.
+        print(printable(text).encode(encoding, errors="replace").decode(encoding), flush=True)
 
 
 def _config(run: RunConfig | Place) -> RunConfig:

@@ -1,11 +1,16 @@
 """Running a node inside someone else's program, which has its own event loop, signals and logging."""
 
 import asyncio
+import csv
 import logging
+import os
+import resource
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 from ..errors import NodeError
@@ -81,29 +86,70 @@ def one_kind_of_error() -> Iterator[None]:
 
 @contextmanager
 def settings_restored() -> Iterator[None]:
-    """Put back what a node sets for its whole process."""
-    import torch
-    import transformers
-    from huggingface_hub import constants as hub
-
-    was_offline = hub.HF_HUB_OFFLINE
-    root, theirs = logging.getLogger(), logging.getLogger("transformers")
-    loggers = [(each, each.handlers[:], each.propagate) for each in (root, theirs)]
-    is_repeatable = torch.are_deterministic_algorithms_enabled()
-    only_warns, threads = torch.is_deterministic_algorithms_warn_only_enabled(), torch.get_num_threads()
-    has_bars, raises = transformers.logging.is_progress_bar_enabled(), logging.raiseExceptions
-    root.handlers = []  # Or the node's own log would close them.
-    try:
+    """Put back what a node, and the libraries that it imports, set for the whole process."""
+    with ExitStack() as undo:
+        _restore_python(undo)
+        _restore_logging(undo)
+        _restore_torch(undo)
+        _restore_hub(undo)
         yield
-    finally:
-        for handler in root.handlers:
-            handler.close()
-        for logger, handlers, propagates in loggers:
-            logger.handlers, logger.propagate = handlers, propagates
-        logging.captureWarnings(False)
-        logging.raiseExceptions = raises
-        torch.use_deterministic_algorithms(is_repeatable, warn_only=only_warns)
-        torch.set_num_threads(threads)
-        hub.HF_HUB_OFFLINE = was_offline
-        if has_bars:
-            transformers.logging.enable_progress_bar()
+
+
+def _restore_python(undo: ExitStack) -> None:
+    undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE))
+    undo.callback(csv.field_size_limit, csv.field_size_limit())
+    undo.callback(sys.path.__setitem__, slice(None), sys.path[:])
+
+
+def _restore_logging(undo: ExitStack) -> None:
+    import transformers  # noqa: F401 (it sets up its logger when imported)
+
+    undo.enter_context(warnings.catch_warnings())
+    undo.callback(logging.captureWarnings, getattr(warnings.showwarning, "__module__", None) == "logging")
+    undo.callback(setattr, logging, "raiseExceptions", logging.raiseExceptions)
+    root = logging.getLogger()
+    for logger in (root, logging.getLogger("transformers"), logging.getLogger("rollswarm")):
+        undo.callback(setattr, logger, "handlers", logger.handlers[:])
+        undo.callback(setattr, logger, "propagate", logger.propagate)
+        undo.callback(logger.setLevel, logger.level)
+    root.handlers = []  # Or the node's own log would close them.
+    undo.callback(_close_handlers, root)
+
+
+def _close_handlers(logger: logging.Logger) -> None:
+    for handler in logger.handlers:
+        handler.close()
+
+
+def _restore_torch(undo: ExitStack) -> None:
+    import torch
+    from torch import multiprocessing
+    from torch.utils import deterministic
+
+    from ..policy.compute import CUBLAS_WORKSPACE
+
+    if CUBLAS_WORKSPACE not in os.environ:
+        undo.callback(os.environ.pop, CUBLAS_WORKSPACE, None)
+    is_repeatable = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    undo.callback(torch.use_deterministic_algorithms, is_repeatable, warn_only=only_warns)
+    fills = "fill_uninitialized_memory"
+    undo.callback(setattr, deterministic, fills, getattr(deterministic, fills))
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    undo.callback(multiprocessing.set_sharing_strategy, multiprocessing.get_sharing_strategy())  # hivemind's.
+
+
+def _restore_hub(undo: ExitStack) -> None:
+    import transformers
+    from huggingface_hub import constants
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    undo.callback(setattr, constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE)
+    # Undone last, since transformers switches the hub's bars with its own.
+    undo.callback(disable_progress_bars if are_progress_bars_disabled() else enable_progress_bars)
+    if transformers.logging.is_progress_bar_enabled():
+        undo.callback(transformers.logging.enable_progress_bar)

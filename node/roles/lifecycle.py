@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from ...swarm.errors import BadInput, SwarmError
+from ...swarm.shards import MissingShard
 from ..errors import NodeError, ShutOut, Transient
 from .heap import settle_after_imports
 
@@ -90,6 +91,11 @@ def run_until_signalled(main: Coroutine[Any, Any, T]) -> T:
 
 def explain(error: Exception) -> str:
     """One of the EXPECTED errors as a sentence."""
+    if isinstance(error, MissingShard):
+        return (
+            f"{error}. A trainer or worker gets it from its peers when it needs it. Otherwise copy that one "
+            "file from a backup, or from the folder of another node of this run."
+        )
     if isinstance(error, OSError):
         return f"{error.filename or 'A file'} cannot be used: {error.strerror or error}."
     return str(error)
