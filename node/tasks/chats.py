@@ -6,7 +6,7 @@ import re
 from typing import Any, TypeGuard
 
 from .columns import BadRow
-from .task import Chat, Schema
+from .task import MAX_PROMPT, Chat, Schema
 
 CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -62,6 +62,8 @@ def parse_cell(cell: Any) -> Any:
         return json.loads(cell)
     except (ValueError, RecursionError):
         pass
+    if len(cell) > MAX_PROMPT:  # Python's parser takes hundreds of bytes for each character.
+        return cell
     try:
         return ast.literal_eval(cell.strip())
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):

@@ -15,7 +15,7 @@ import numpy as np
 from ..errors import NodeError, Transient
 from .columns import BadRow
 from .repeats import HashTable
-from .task import MAX_DEPTH, MAX_ROW, Rows, Task
+from .task import MAX_DEPTH, MAX_ROW, ROW_TOO_LONG, Rows, Task
 from .wording import Wording
 
 _TOO_DEEP = f"nested too deeply. A row may nest {MAX_DEPTH} levels."
@@ -79,7 +79,7 @@ def _content(columns: dict[str, Any]) -> bytes:
     """The same bytes however the row was saved: in any order, and with its gaps left out or null."""
     text = _canonical({key: value for key, value in columns.items() if value is not None})
     if len(text) > MAX_ROW:
-        raise BadRow(f"over the {MAX_ROW:,} characters that a row may have.")
+        raise BadRow(ROW_TOO_LONG)
     if text.count("[") + text.count("{") > MAX_DEPTH and _is_deeper(columns, MAX_DEPTH):
         raise BadRow(_TOO_DEEP)
     return text.encode()

@@ -21,7 +21,12 @@ HELD_OUT = 128
 
 MAX_ROW = 16_000_000
 """In characters."""
+MAX_PROMPT = 1_000_000
+"""In characters: 15 for each token of the longest context. A tokenizer takes some 200 bytes for each."""
 MAX_DEPTH = 100
+
+ROW_TOO_LONG = f"over the {MAX_ROW:,} characters that a row may have."
+PROMPT_TOO_LONG = f"over the {MAX_PROMPT:,} characters that a prompt may have. Shorten it."
 
 SYSTEM_ROLES = ("system", "developer")
 

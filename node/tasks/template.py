@@ -15,9 +15,10 @@ from typing import Any
 
 from ..errors import NodeError, describe
 from ..reasoning import THINK, Reasoning, Tags
+from ..recipe import MAX_SEQUENCE
 from ..run.settings import Handling
 from .episodes.calls import Call, CallFormat, JsonCalls, NativeCalls, formats_for, instructions
-from .task import SYSTEM_ROLES, Chat, Schema, Task, as_chat, with_system
+from .task import MAX_PROMPT, PROMPT_TOO_LONG, SYSTEM_ROLES, Chat, Schema, Task, as_chat, with_system
 
 _MARK = "THE-REPLY-GOES-HERE"
 _QUESTION = {"role": "user", "content": "THE-QUESTION"}
@@ -55,6 +56,8 @@ class Template:
     def opening(self, task: Task) -> list[int]:
         """Encode all that the model reads before its first reply, with one BOS token at most."""
         text = self.opening_text(task)
+        if len(text) > MAX_PROMPT:
+            raise NodeError(f"with its system message and tools, the prompt is {PROMPT_TOO_LONG}")
         # A template writes its own special tokens, and the tokenizer would add a second BOS.
         has_its_own = self._is_chat or bool(self._bos and text.startswith(self._bos))
         return self._tokenizer.encode(text, add_special_tokens=not has_its_own, verbose=False)
@@ -132,7 +135,9 @@ class Template:
         else:
             results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in messages)
             text = self._after_reply([{"role": "user", "content": "\n".join(results)}], None, kwargs)
-        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = self._tokenizer.encode(text[:MAX_PROMPT], add_special_tokens=False, verbose=False)
+        if len(text) > MAX_PROMPT and len(ids) <= MAX_SEQUENCE:  # Otherwise its start alone ends the episode.
+            ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         # The model may have ended its turn as the template would, which may put a space before the end.
         if last_token in ids[:2] and not self._tokenizer.decode(ids[: ids.index(last_token)]).strip():
             return ids[ids.index(last_token) + 1 :]

@@ -11,7 +11,7 @@ from ..run.settings import Handling, check_template_kwargs
 from .chats import CHAT_AS_TEXT, is_chat, parse_cell, read_chat, read_tools, without_nulls
 from .columns import MISSING, BadRow, Formula, fold, found_in, is_among, look_up
 from .repeats import Hashes
-from .task import SYSTEM_ROLES, Chat, TemplateInputs
+from .task import MAX_PROMPT, PROMPT_TOO_LONG, SYSTEM_ROLES, Chat, TemplateInputs
 
 PROMPTS = (
     *("prompt", "question", "problem", "messages", "instruction", "query", "input"),
@@ -138,9 +138,11 @@ def _checked(prompt: Any, name: str) -> str | Chat:
         if isinstance(prompt := parse_cell(prompt), str):
             raise BadRow(f'"{name}" starts like a list of messages, and is not valid JSON. Mend it.')
     elif isinstance(prompt, str) and prompt and not prompt.isspace():
+        _require_short(len(prompt), name)
         return prompt
     if is_chat(prompt):
         chat = read_chat(prompt, name)
+        _require_short(sum(len(message["content"]) for message in chat), name)
         if all(_is_blank(message["content"]) for message in chat):
             raise BadRow(f'"{name}" has no text in any of its messages.')
         return chat
@@ -151,6 +153,11 @@ def _checked(prompt: Any, name: str) -> str | Chat:
     )
 
 
+def _require_short(characters: int, name: str) -> None:
+    if characters > MAX_PROMPT:
+        raise BadRow(f'"{name}" is {PROMPT_TOO_LONG}')
+
+
 def _template_inputs(row: dict[str, Any], names: dict[str, str], prompt: str | Chat) -> TemplateInputs | None:
     cells = {name: cell for name, spelt in names.items() if not _is_blank(cell := look_up(row, spelt))}
     if not cells:
@@ -158,6 +165,7 @@ def _template_inputs(row: dict[str, Any], names: dict[str, str], prompt: str | C
     system = cells.get("system")
     if not isinstance(system, str | None):
         raise BadRow(f'"system" is {repr(system)[:60]}, not text. If it is no system message, rename it.')
+    _require_short(len(system or ""), "system")
     own = prompt[0]["content"] if isinstance(prompt, list) and prompt[0]["role"] in SYSTEM_ROLES else None
     if system and own is not None and own.strip() != system.strip():
         raise BadRow('its chat has a system message, and its column "system" has another. Remove one.')

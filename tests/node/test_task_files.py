@@ -14,7 +14,7 @@ from kit.models import tiny_tokenizer
 from kit.tasks import as_jsonl, as_verl, opened, pairs, public_data, saved, settings_for, stream
 from rollswarm.node import NodeError
 from rollswarm.node.tasks.course import Course
-from rollswarm.node.tasks.formats import files, json_rows
+from rollswarm.node.tasks.formats import expansion, json_rows
 from rollswarm.node.tasks.prompts import Prompts
 
 ROWS = [{"question": f'Qué, "{n}";\n  dit-il', "answer": f"00{n}"} for n in range(12)]
@@ -156,7 +156,7 @@ def test_a_row_without_end_is_refused(tmp_path, name, start):
 
 
 def test_a_gzip_may_expand_only_so_far(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "FREE_EXPANSION", 1000)
+    monkeypatch.setattr(expansion, "FREE_EXPANSION", 1000)
     with pytest.raises(NodeError, match="expands to over 200 times its size"):
         saved(tmp_path, "a.jsonl.gz", gzip.compress((GOOD + "\n" * 1_000_000).encode()))
 

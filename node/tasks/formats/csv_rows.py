@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from ...errors import NodeError
 from ..columns import BadRow, fold
-from ..task import MAX_ROW, Rows
+from ..task import MAX_ROW, ROW_TOO_LONG, Rows
 from ..wording import Wording
 from .options import FileOptions
 
@@ -50,9 +50,7 @@ def read_csv(head: str, rest: TextIO, name: str, usual: str, options: FileOption
         raise NodeError(f"{name}, row {number}: {error}") from None
     except csv.Error as error:
         if "limit" in str(error):
-            raise NodeError(
-                f"{name}, row {number + 1}: over the {MAX_ROW:,} characters that a row may have."
-            ) from None
+            raise NodeError(f"{name}, row {number + 1}: {ROW_TOO_LONG}") from None
         raise NodeError(
             f"{name}, row {number + 1}: a quoted cell does not end where it should ({error}). Double each "
             '" inside it, or if no cell is quoted, set tasks.options = { quotes = false }.'

@@ -7,19 +7,15 @@ import zlib
 from pathlib import Path
 from typing import Any, TextIO
 
-from ....swarm.wire import MIB
 from ...errors import NodeError, describe
 from ...run.text import as_text
 from ..task import Rows
 from ..wording import Wording
 from .csv_rows import read_csv
+from .expansion import Expansion
 from .json_rows import read_json
 from .options import FileOptions
 from .parquet import read_parquet
-
-MAX_EXPANSION = 200
-FREE_EXPANSION = 256 * MIB
-"""A gzip may expand to this many bytes, or to MAX_EXPANSION times its size if that is more."""
 
 _GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
 _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
@@ -81,16 +77,12 @@ def _read_text(text: TextIO, name: str, options: FileOptions, wording: Wording) 
 
 class _Unzipped(io.RawIOBase):
     def __init__(self, file: io.BufferedReader, path: Path) -> None:
-        self._gzip, self._name = gzip.GzipFile(fileobj=file), path.name
-        self._limit = max(FREE_EXPANSION, MAX_EXPANSION * path.stat().st_size)
+        self._gzip, self._expansion = gzip.GzipFile(fileobj=file), Expansion(path)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         count = self._gzip.readinto(buffer)
-        if self._gzip.tell() > self._limit:
-            raise NodeError(
-                f"{self._name} expands to over {MAX_EXPANSION} times its size. If it should, unpack it first."
-            )
+        self._expansion.add(count)
         return count

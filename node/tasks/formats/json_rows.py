@@ -7,13 +7,16 @@ from typing import Any, TextIO
 
 from ...errors import NodeError
 from ..columns import MISSING, found_in, look_up
-from ..task import MAX_DEPTH, MAX_ROW, Rows
+from ..task import MAX_DEPTH, MAX_ROW, ROW_TOO_LONG, Rows
 from ..wording import Wording
 
 MAX_WRAPPER = 256_000_000
 """In characters. An object around the rows is parsed whole."""
+MAX_WRAPPED_VALUES = 16_000_000
+"""In such an object, counted as its commas and opening brackets. Each takes up to 70 bytes once parsed."""
 
 _CHUNK = 1 << 16
+_FEW_VALUES = 1_000_000
 _BLANK = re.compile(r"[\s\ufeff]*")  # Files joined end to end keep their byte-order marks.
 
 
@@ -23,7 +26,15 @@ def read_json(head: str, rest: TextIO, name: str, field: str | None, wording: Wo
     if values.peek() == "[":
         yield from _array(values)
     elif values.peek():
-        line, first = values.line, values.take(values.line, MAX_WRAPPER)
+        line, start = values.line, values.position
+        try:
+            first = values.take(line, MAX_WRAPPER)
+        except MemoryError:
+            raise NodeError(
+                f"{name}, row {line}: its object does not fit in memory. Write one row on each line, "
+                f"of up to {MAX_ROW:,} characters."
+            ) from None
+        length = values.position - start
         if (
             not values.peek()
             and isinstance(first, dict)
@@ -31,6 +42,8 @@ def read_json(head: str, rest: TextIO, name: str, field: str | None, wording: Wo
         ):
             yield from enumerate(rows, 1)
             return
+        if length > MAX_ROW:
+            raise NodeError(f"{name}, row {line}: {ROW_TOO_LONG}")
         yield line, first
         while values.peek():
             yield values.line, values.take(values.line)
@@ -102,6 +115,8 @@ class _Values:
 
     def __init__(self, head: str, rest: TextIO, name: str) -> None:
         self.name, self.line = name, 1
+        self.position = 0
+        """How many characters have been passed."""
         self._text, self._place, self._rest = head, 0, rest
         self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
 
@@ -114,6 +129,7 @@ class _Values:
 
     def skip(self) -> None:
         self._place += 1
+        self.position += 1
 
     def take(self, number: int, limit: int = MAX_ROW) -> Any:
         while True:
@@ -123,12 +139,19 @@ class _Values:
                 return value
             except json.JSONDecodeError as error:
                 is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if is_cut and len(self._text) - self._place > limit:
+                if is_cut and len(self._text) - error.pos > MAX_ROW:  # One string, so part of one row.
+                    cause = ROW_TOO_LONG.removesuffix(".")
+                elif is_cut and len(self._text) - self._place > limit:
                     cause = (
                         f"over the {limit:,} characters that one object may have. Write one row on each line"
                     )
-                elif is_cut and self._extend():
-                    continue
+                elif is_cut and self._extend(limit):
+                    if self._read_ahead(limit) <= MAX_WRAPPED_VALUES:
+                        continue
+                    cause = (
+                        f"over the {MAX_WRAPPED_VALUES:,} values that one object may have. "
+                        "Write one row on each line"
+                    )
                 else:
                     line = self.line + self._text.count("\n", self._place, error.pos)
                     near = self._text[max(self._place, error.pos - 20) : error.pos + 20]
@@ -142,11 +165,26 @@ class _Values:
 
     def _advance(self, place: int) -> None:
         self.line += self._text.count("\n", self._place, place)
+        self.position += place - self._place
         self._place = place
 
-    def _extend(self) -> bool:
-        """Doubling, so that a long value is not parsed many times over."""
-        if more := self._rest.read(max(_CHUNK, len(self._text) - self._place)):
+    def _read_ahead(self, limit: int) -> int:
+        """Count the values of an object that is longer than any row, before memory is spent on them.
+
+        If they are many, the count goes on to the end of the file, or until it is too high.
+        """
+        if len(self._text) - self._place <= MAX_ROW + _CHUNK:
+            return 0
+        while True:
+            count = sum(self._text.count(sign, self._place) for sign in ",[{")
+            is_open = _FEW_VALUES < count <= MAX_WRAPPED_VALUES and len(self._text) - self._place <= limit
+            if not (is_open and self._extend(limit)):
+                return count
+
+    def _extend(self, limit: int = MAX_ROW) -> bool:
+        """Double the window, so that a long value is not parsed many times over, up to just past `limit`."""
+        held = len(self._text) - self._place
+        if more := self._rest.read(max(_CHUNK, min(held, limit - held))):
             self._text, self._place = self._text[self._place :] + more, 0
         return bool(more)
 
