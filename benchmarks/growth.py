@@ -37,6 +37,7 @@ def main():
         model, home = save_tiny_model(nodes.folder / "model"), nodes.folder / "trainer"
         trainer = nodes.train(write_run(nodes.folder, model, training=training, sampling=sampling), home)
         nodes.join(trainer.invite(home), nodes.folder / "worker")
+        trainer.says("step 0/")
         process = psutil.Process(trainer.process.pid)
         with (home / "metrics.jsonl").open() as lines:
             for step in range(steps):
