@@ -52,7 +52,7 @@ class Trainer:
             subject=Mock(policy=Mock(device=torch.device("cpu"))),
             convicted={},
         )
-        team = Mock(own=Pulse(), has_quorum=True)
+        team = Mock(own=Pulse(), has_quorum=True, outdated=[])
         self.reporter = reporter.Reporter(self.member, team, intake, lambda: self.now)
 
     async def sees(self, worker, after=1.0):

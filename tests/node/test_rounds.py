@@ -3,7 +3,8 @@ from collections import Counter
 from dataclasses import replace
 
 from kit.runs import state
-from rollswarm.node.rollouts.rounds import REST_SECONDS, Leadership, Pulse, split
+from rollswarm.node.recipe import Recipe
+from rollswarm.node.rollouts.rounds import REST_SECONDS, Leadership, Pulse, split, terms_of
 from rollswarm.swarm import Identity
 
 A, B, C = TEAM = tuple(Identity(bytes([n]) * 32).id for n in (1, 2, 3))
@@ -79,3 +80,10 @@ def test_a_newcomer_waits_for_the_next_step_unless_nobody_has_a_worker():
     assert leader.decide(STATE, pulses(A, B, C, a={"leads": first, **idle}), 1) == first
     second = leader.decide(STATE, pulses(A, B, C, a={"leads": first, **idle}, b=idle), 1)
     assert Counter(second.owners_of(1)) == {A: 2, B: 2, C: 2}
+
+
+def test_a_release_that_adds_a_setting_reads_the_same_terms_from_a_ledger():
+    class LaterRecipe(Recipe):
+        novelty: float | None = None
+
+    assert terms_of(replace(STATE, recipe=LaterRecipe.decode(STATE.recipe.encode()))) == terms_of(STATE)
