@@ -12,6 +12,7 @@ from ..run.invite import Invite
 from ..run.releases import require_known_settings
 from ..run.settings import Settings
 from ..tasks.course import Course
+from .held_out import rewording_warning
 from .ordering import carry_out, owners_key
 from .owner import NO_ORDERS, amendment, differences
 
@@ -32,6 +33,8 @@ def amend(
         recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
         if not (changes := differences(run, settings.model.name, settings.lora, recipe)):
             raise NodeError("The run has those settings, tasks and rewards already.")
+        if warning := rewording_warning(run, course):
+            activity.warn(warning)
         return amendment(run.state, recipe, owner)
 
     with closing(course):

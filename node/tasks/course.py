@@ -39,7 +39,7 @@ class Course:
     @classmethod
     def load(cls, settings: Settings, beside: Path, given: Mapping[str, Any] | None = None) -> Self:
         """Paths in `settings` are relative to `beside`. Names in `given` stand for its values."""
-        return cls._assemble(settings, Workbench(beside, given or {}))
+        return cls._assemble(settings, Workbench(beside, given or {}, hashes_helpers=settings.share is None))
 
     @classmethod
     def _assemble(

@@ -5,13 +5,13 @@ There it has the hash seed and the dice that it will have when it is played, and
 
 import functools
 import pickle
-import random
 import threading
 from contextlib import suppress
 from typing import Any
 
 from ..errors import NodeError, Transient, describe
 from ..run.reference import line_of
+from .dice import seed_globals
 from .episodes.environment import awaited, call_by_name, close, is_environment
 from .process import LOADING_SECONDS, Killed, Lost, Process, open_line
 from .wanted import Wanted
@@ -83,6 +83,7 @@ def serve(reader: int, writer: int) -> None:
         try:
             match pickle.load(requests):
                 case Wanted() as wanted:
+                    seed_globals(0)  # Its module may draw as it is imported.
                     send(makers.append(functools.partial(_make, wanted, wanted.load())))
                 case (number, given):
                     send(makers[number](given))
@@ -93,7 +94,7 @@ def serve(reader: int, writer: int) -> None:
 
 
 def _make(wanted: Wanted, code: Any, given: dict[str, int]) -> Any:
-    random.seed(given["seed"])
+    seed_globals(given["seed"])
     try:
         if not is_environment(code):
             return awaited(code(**wanted.options, **given))

@@ -2,17 +2,15 @@
 
 import contextlib
 import json
-import os
 import pickle
 import shutil
 import subprocess
-import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from ...errors import NodeError
+from .mounts import find_installation
 
 _LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
 _SCRATCH = 64 << 20
@@ -99,12 +97,8 @@ def open_sandbox(grader: str, seconds: int, memory: int) -> Sandbox:
 def _command(grader: str, seconds: int, memory: int) -> list[str]:
     if (bwrap := shutil.which("bwrap")) is None:
         raise NodeError("bwrap is not on the PATH")
-    python = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
-    # Of a virtual environment only its packages: the folder around them may be the user's own.
-    installed = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
-    installed += [each for each in sys.path if each.endswith(("site-packages", "dist-packages"))]
-    packages = list(dict.fromkeys(os.path.realpath(each) for each in installed))
-    own = [python, Path(sys.base_prefix, "lib").resolve(), Path(sysconfig.get_path("stdlib")).resolve()]
+    # What the Python tool prints reaches workers.
+    installation = find_installation(hides_paths=grader == "python")
     command = [
         bwrap,
         "--unshare-all",
@@ -117,12 +111,14 @@ def _command(grader: str, seconds: int, memory: int) -> list[str]:
     # Before version 0.7 it cannot bound a tmpfs, and then nothing is writable.
     can_bound = b"--size" in subprocess.run([bwrap, "--help"], capture_output=True).stdout
     command += ["--size", str(_SCRATCH), "--tmpfs", "/scratch"] if can_bound else ["--dir", "/scratch"]
-    for path in dict.fromkeys([*_LIBRARIES, *map(str, own), *packages]):
-        command += ["--ro-bind-try", path, path]
+    for outside, inside in ({path: path for path in _LIBRARIES} | installation.mounts).items():
+        command += ["--ro-bind-try", outside, inside]
+    if installation.libraries not in installation.mounts:  # It has moved, and libpython with it.
+        command += ["--setenv", "LD_LIBRARY_PATH", installation.libraries]
     command += ["--ro-bind", str(Path(__file__).parent), "/program/sandbox", "--chdir", "/scratch"]
     command += ["--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"]
     start = (
-        f"import sys; sys.path += {[*packages, '/program']!r}; "
+        f"import sys; sys.path += {[*installation.packages, '/program']!r}; "
         f"from sandbox.inside import serve; serve({grader!r}, {seconds}, {memory})"
     )
-    return [*command, str(python), "-SPB", "-X", "utf8", "-c", start]
+    return [*command, installation.python, "-SPB", "-X", "utf8", "-c", start]
