@@ -1,34 +1,31 @@
-"""Reads and encodes each source in `sys.argv` with 1 GiB of memory to spare, and prints what came of it."""
+"""Checks a run of a model on each of some sources, with 1 GiB of memory to spare, and prints the errors."""
 
 import json
 import resource
 import sys
-from pathlib import Path
 
+import datasets  # noqa: F401 (what it imports must not meet the limit)
 import psutil
 
-from kit.episodes import DATE
-from kit.models import tiny_tokenizer
-from kit.tasks import opened, settings_for
-from rollswarm.node import NodeError
-from rollswarm.node.tasks.prompts import Prompts
+from rollswarm.node import NodeError, RunConfig, check
 
 SPARE = 1 << 30
 
 
-def outcome(source):
+def outcome(model, source):
+    run = RunConfig(
+        model=model, tasks=source, rewards=lambda completions, **_: [0] * len(completions), eval={"tasks": 0}
+    )
     try:
-        tasks = opened(Path(), source, count=0).listed
-        Prompts(tiny_tokenizer(), settings_for(source).tasks, 4096, 8, DATE).check(tasks)
+        check(run, groups=1, threads=1)
     except (NodeError, MemoryError) as error:
         return f"{type(error).__name__}: {error}"
     return "read"
 
 
 if __name__ == "__main__":
-    if any(source.startswith("hf:") for source in sys.argv):
-        import datasets  # noqa: F401 (what it imports must not meet the limit)
+    model, *sources = sys.argv[1:]
     limit = psutil.Process().memory_info().data + SPARE
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-    for source in sys.argv[1:]:
-        print(json.dumps([source, outcome(source)]), flush=True)
+    for source in sources:
+        print(json.dumps([source, outcome(model, source)]), flush=True)

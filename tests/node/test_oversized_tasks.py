@@ -37,7 +37,7 @@ def write_parquet(path, **columns):
     assert path.stat().st_size < 5000
 
 
-def test_each_is_refused_by_the_limit_that_it_passes(nodes, tmp_path):
+def test_each_is_refused_by_the_limit_that_it_passes(nodes, tmp_path, model_folder):
     write_gzip(tmp_path / "text.jsonl.gz", '{"prompt": "😀', "a", 250, '"}\n')
     write_gzip(tmp_path / "lists.jsonl.gz", '{"prompt": "Q", "x": [', '"ab",', 250, "0]}\n")
     write_gzip(tmp_path / "cell.csv.gz", "prompt\n", "a", 250)
@@ -65,7 +65,7 @@ def test_each_is_refused_by_the_limit_that_it_passes(nodes, tmp_path):
         **dict.fromkeys(["prompt.jsonl.gz", "chat.jsonl.gz", "system.jsonl.gz", "tools.jsonl.gz"], PROMPT),
         "made.py:tasks": PROMPT,
     }
-    output = nodes.run(*expected, program=(sys.executable, "-m", "kit.limited_reader"))
+    output = nodes.run(model_folder, *expected, program=(sys.executable, "-m", "kit.limited_reader"))
     found = dict(json.loads(line) for line in output.splitlines() if line.startswith('["'))
     assert {source: found[source] for source in expected if expected[source] not in found[source]} == {}
 
