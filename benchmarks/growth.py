@@ -14,9 +14,8 @@ from bench import heading, parser, row
 
 # isort: split
 from kit.models import save_tiny_model
-from kit.nodes import Nodes, disk_used
+from kit.nodes import Nodes, disk_used, metrics
 from kit.runs import write_run
-
 from rollswarm.node.recipe import Sampling, Training
 from rollswarm.node.run.needs import amount
 
@@ -37,7 +36,7 @@ def main():
         model, home = save_tiny_model(nodes.folder / "model"), nodes.folder / "trainer"
         trainer = nodes.train(write_run(nodes.folder, model, training=training, sampling=sampling), home)
         nodes.join(trainer.invite(home), nodes.folder / "worker")
-        trainer.says("step 0/")
+        trainer.until(lambda: metrics(home), "step 0")
         process = psutil.Process(trainer.process.pid)
         with (home / "metrics.jsonl").open() as lines:
             for step in range(steps):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from ...swarm.identity import Identity
+from ..learn.spacing import LONGEST_GAP
 from ..policy.compute import Compute, name_of
 from ..records import Commit, CommitKind
 from ..report.cards import CARD, Card
@@ -16,9 +17,10 @@ from .founding import Subject
 from .lifecycle import supervise
 from .market import Market
 from .member import Member
-from .mirroring import Shadow
+from .mirroring import FounderShadow
 from .owner import Petition
-from .pruning import Pruning
+from .pruning import CAPPED_GAP, Pruning
+from .storage import StorageForecast
 from .student import Student
 
 UNVERIFIED = (
@@ -41,10 +43,11 @@ class Learner:
         self._student = student = Student(run, identity, subject, member.activity)
         self._shelf = Shelf(run)
         self._served = [founding] if founding else []
-        founder = founding and Shadow(founding, link)
+        founder = founding and FounderShadow(founding, link)
         self._market = Market(member, founder, student.picker, compute, link.folder.path / "mirrors")
         cap = link.options.caps.disk
         self._pruning = Pruning(link.folder, run, student.updater.checkpoints, cap) if cap else None
+        self._forecast = StorageForecast(link.folder, run, student.updater, member.activity, cap)
 
     async def learn(self, petitions: Sequence[Petition] = ()) -> None:
         """Commit the `petitions` of our own user, and then take every step that is left."""
@@ -58,6 +61,7 @@ class Learner:
             )
             return
         await self._serve()
+        await self._review_storage()
         await self._compute(self._student.resume)
         await supervise(self._steps(), self._market.run())
 
@@ -79,9 +83,14 @@ class Learner:
 
     async def _commit(self, certificate: Certificate) -> None:
         self._member.append([certificate])
-        await self._compute(self._student.keep_up)
+        await self._compute(self._student.keep_up, CAPPED_GAP if self._pruning else LONGEST_GAP)
         if self._pruning is not None:
             await asyncio.to_thread(self._pruning.make_room, self._member.wanted_by_peers)
+        await self._review_storage()
+
+    async def _review_storage(self) -> None:
+        if self._forecast.is_due():
+            await asyncio.to_thread(self._forecast.review)
 
     async def _await_company(self) -> None:
         share, market = self._run.state.recipe.share, self._market

@@ -25,10 +25,10 @@ MEASURED_STEPS = 10
 REVIEW_EVERY = 50
 """Steps between two looks at the folder, unless a step is larger than was allowed for."""
 
-_PATCH_MARGIN, _HEADROOM = 1.5, 1.1
-"""On the largest patch that was measured, and on the figure that is stated."""
+_PATCH_MARGIN, _BATCH_MARGIN, _HEADROOM = 1.5, 1.25, 1.1
+"""On the largest patch and batch that were measured, and on the figure that is stated."""
 _SAMPLED_SHARDS, _SAMPLED_BYTES = 32, 64 * KIB
-_TOKEN_BYTES, _ROW_BYTES, _GROUP_BYTES = 20, 256, 8 * KIB
+_TOKEN_BYTES, _ROW_BYTES, _GROUP_BYTES = 20, 256, 4 * KIB
 """In a batch. A sampled token has its id twice, a logit, a log-probability and a trace."""
 _LEAST_COMMIT, _HASH_BYTES, _TENSOR_BYTES = 2 * KIB, 34, 256
 _LOCAL_WORKERS = "workers/*"
@@ -98,17 +98,18 @@ class StorageForecast:
         return is_newly_measured or is_larger or state.step >= step + REVIEW_EVERY
 
     def _step_size(self) -> StepSize:
-        """Patches are estimated until enough are measured. A batch may always grow to its limits."""
+        """Estimate it until enough steps are measured."""
         run, recipe = self._run, self._run.state.recipe
         commits = run.ledger.recent(MEASURED_STEPS, CommitKind.TRAIN)
         patch = int(_PATCH_MARGIN * max((_size(commit.patch) for commit in commits), default=0))
-        batch = max((_size(commit.batch) for commit in commits), default=0)
+        grown = [_grown_batch(recipe, commit) for commit in commits if commit.batch]
+        batch = max(grown if len(grown) == MEASURED_STEPS else [*grown, _estimated_batch(recipe)])
         if not self._has_measured(commits):
             patch = max(patch, self._estimated_patch())
         patch = min(patch, self._densest_patch)
         hashes = (patch + batch) // SHARD_SIZE * _HASH_BYTES  # A commit names each shard.
         commit = max([_LEAST_COMMIT + hashes, *(len(commit.encode()) for commit in commits)])
-        return StepSize(on_disk(patch), on_disk(max(int(_PATCH_MARGIN * batch), _full_batch(recipe))), commit)
+        return StepSize(on_disk(patch), on_disk(batch), commit)
 
     def _has_measured(self, commits: list[Commit]) -> bool:
         """Whether these are enough steps, made at the present settings' full rate, with a gradient."""
@@ -203,7 +204,16 @@ def _size(blob: Blob | None) -> int:
     return blob.size if blob else 0
 
 
-def _full_batch(recipe: Recipe) -> int:
+def _grown_batch(recipe: Recipe, commit: Commit) -> int:
+    """A step's batch, had it used every refill, and every rollout reached its limit."""
+    sampling, training = recipe.sampling, recipe.training
+    groups = training.groups_per_step * (1 + training.refills)
+    growth = max(groups / max(commit.metrics.get("groups", groups), 1), 1)
+    unsampled = groups * sampling.group_size * sampling.max_tokens - growth * commit.metrics.get("tokens", 0)
+    return int(_BATCH_MARGIN * growth * _size(commit.batch) + _TOKEN_BYTES * max(unsampled, 0))
+
+
+def _estimated_batch(recipe: Recipe) -> int:
     """One turn of every rollout at its limit, with every refill used. Longer prompts show once measured."""
     sampling, training = recipe.sampling, recipe.training
     group = _GROUP_BYTES + sampling.group_size * (_ROW_BYTES + _TOKEN_BYTES * sampling.max_tokens)

@@ -12,6 +12,7 @@ from ...swarm.shards import MissingShard
 from ...swarm.wire import Signed, derive
 from ..errors import NodeError, Transient
 from ..learn.gradient import Gradient
+from ..learn.spacing import LONGEST_GAP
 from ..learn.update import Updater
 from ..policy.engine import TransformersEngine
 from ..policy.packing import Packer
@@ -41,6 +42,7 @@ from ..run.folder import Run
 from ..tasks.marking import Remarks
 from .examining import examine, is_exam_due
 from .founding import Subject
+from .outages import rescore_blocking
 from .picking import Picker
 
 _RECALLED_STEPS = 8
@@ -124,6 +126,7 @@ class Student:
             )
         with timesheet.doing("scoring"):
             marks = subject.course.mark(work, subject.prompts, state.step)
+        marks = rescore_blocking(subject.course, marks, state.step, self._activity)
         groups = [mark.applied_to(group) for mark, group in zip(marks, groups, strict=True)]
         shown = [group for group in groups if not group.is_flat and self._spelling.has_words]
         return Work(groups, Remarks.of(marks), [each for group in shown if (each := self._offer(group))])
@@ -171,10 +174,11 @@ class Student:
         )
         return self.sign(commit)
 
-    def keep_up(self) -> None:
+    def keep_up(self, longest_gap: int = LONGEST_GAP) -> None:
+        """Settle on the step that was just committed. `longest_gap` is in steps between checkpoints."""
         step, training = self._run.state.step, self._run.state.recipe.training
         self.updater.settle(step, {})
-        if step and (step % training.checkpoint_every == 0 or step == training.steps):
+        if step and self.updater.is_checkpoint_due(step, longest_gap):
             self._activity.doing(f"step {step}: saving a checkpoint")
             self.updater.checkpoint()
         if step and step % training.snapshot_every == 0:
