@@ -122,8 +122,11 @@ class Team:
         """Keep a trainer of another revision from counting on us, and an earlier one from leading."""
         if revision == REVISION:
             return self.own
-        takes_over = revision < REVISION and self.can_train and self._me in self._run.state.voters
-        return self.own.as_a_mere_voter().model_copy(update={"halting": self.own.halting or takes_over})
+        pulse = self.own.as_a_mere_voter()
+        if revision < REVISION and self.can_train and self._me in self._run.state.voters:
+            # It leads no round while a peer halts, and replays no step while a peer has a later checkpoint.
+            return pulse.model_copy(update={"halting": True, "saved": self.own.step + 1})
+        return pulse
 
     async def _watch_releases(self) -> None:
         told = set[str]()
@@ -178,6 +181,7 @@ class Team:
                 await asyncio.sleep(_REDIAL_SECONDS)
             else:
                 known, pulse = reply.serial, reply.pulse
-                self.heard[peer] = pulse if pulse.revision == REVISION else pulse.as_a_mere_voter()
+                can_share = pulse.revision == REVISION and not pulse.lacks_settings
+                self.heard[peer] = pulse if can_share else pulse.as_a_mere_voter()
                 self.say()
         self.heard.pop(peer, None)

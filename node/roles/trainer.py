@@ -124,12 +124,12 @@ class Trainer:
                 await self._take_on(state)
             elif self._obeying.owes_rollback:
                 await self._obeying.roll_back()
-            elif state.step < 0 and self._me in state.voters and not state.paused:
+            elif state.step < 0 and self._me in state.voters and not (state.paused or self._misfit):
                 await race(self._commit_the_base_model(), self._until_amended_or_paused())
                 await self._compute(lambda: None)
             elif state.step >= state.recipe.training.steps and not state.paused:
                 await self._end()
-            elif self._upkeep.must_replay:
+            elif self._upkeep.must_replay and not team.own.lacks_settings:
                 await self._upkeep.replay()
             elif self._lacks_workers(await_workers) and not (self._misfit or state.paused):
                 self._activity.doing(f"waiting for {await_workers} workers")

@@ -73,7 +73,7 @@ class Pulse(Message):
     """A round that it has given up."""
 
     def as_a_mere_voter(self) -> "Pulse":
-        """Drop all that would give it a part in a round, for a trainer of another revision."""
+        """Drop all that would give it a part in a round, for a trainer of another release."""
         return self.model_copy(update={"ready": False, "whole": False, "saved": 0, "leads": None})
 
 
