@@ -5,7 +5,6 @@ import pickle
 import traceback
 from typing import Any
 
-from ....swarm.privacy import without_paths
 from ...errors import NodeError, describe
 from ...run.reference import line_of
 from ..dice import seed_globals
@@ -13,6 +12,7 @@ from ..process import open_line
 from ..wanted import Wanted
 from .environment import awaited, call_by_name, close, is_environment
 from .messages import Cast, Close, Reset, Result, Step, ToolError, Use
+from .redaction import describe_for_model
 from .tools import Tool, as_in_trl, as_text
 
 _MAX_REWARD = 1e27
@@ -57,8 +57,8 @@ class _Stage:
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             if not isinstance(error, ToolError | TimeoutError):
                 traceback.print_exc()
-            # Workers get what the model reads, and an exception may name a file of the owner's.
-            described = without_paths(describe(error), known=str(request.arguments))
+            # Workers get what the model reads, and an exception may hold the owner's paths or keys.
+            described = describe_for_model(error, known=str(request.arguments))
             text = str(error) if isinstance(error, ToolError) else described
             return Result(
                 self._cut(text),

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from ...errors import NodeError, describe
 from .messages import ToolError
+from .redaction import redacted
 
 _SECTION = re.compile(r"^\s*(Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
 
@@ -47,7 +48,7 @@ class Tool:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:3])
-            raise ToolError("; ".join(problems)) from None
+            raise ToolError(redacted("; ".join(problems), known=f"{self.schema} {arguments}")) from None
         fields = self._arguments.model_fields
         return self._function(
             **{fields[key].alias or key: getattr(checked, key) for key in checked.model_fields_set}
