@@ -99,6 +99,110 @@ def test_a_completion_gets_no_marks_for_anything_but_right_answers(unit_tests):
     assert marks(unit_tests, DOUBLE, [*cheats, RIGHT]) == [0] * len(cheats) + [1]
 
 
+LIBRARY = """
+import collections, datetime as dt, typing
+import numpy as np
+
+def same(value): return value
+def count(n): return np.arange(n)
+def grid(): return np.array([[1, None], ["a", 2.5]], dtype=object), np.array(["ab", "c"]), np.eye(2).T[:0]
+def fill(array, arrays): array[:] = 7; arrays.append(array)
+def day(): return dt.date(2020, 1, 2)
+def later(moment): return moment + dt.timedelta(hours=1)
+def upto(n): return range(n)
+def letters(text): return collections.Counter(text)
+def keys(table): return table.keys()
+def rotate(queue): queue.rotate()
+
+class Point(typing.NamedTuple):
+    x: int
+    y: int
+    def total(self): return self.x + self.y
+
+def flip(point): return Point(point.y, point.total() - point.y)
+
+class Vector:
+    def __init__(self, x): self.x = x
+    def __add__(self, other): return Vector(self.x + other.x)
+    def __matmul__(self, other): return self.x * other.x
+    def __mul__(self, number): return Vector(self.x * number)
+    __rmul__ = __mul__
+    def __neg__(self): return Vector(-self.x)
+    def __setitem__(self, key, value): self.x = value
+    def __repr__(self): return f"Vector({self.x})"
+    def __array__(self, dtype=None, copy=None): return np.array([self.x])
+"""
+LIBRARY_TESTS = {
+    "arrays": """import numpy as np
+assert np.array_equal(count(3), [0, 1, 2]) and np.allclose(count(3) / 2, [0, 0.5, 1])
+assert (count(3) == [0, 1, 2]).all() and same(np.ones((2, 3), "f4")).dtype == np.float32
+assert [array.tolist() for array in grid()] == [[[1, None], ["a", 2.5]], ["ab", "c"], []]
+fill(array := np.zeros(2), arrays := [np.ones(2)])
+assert array.tolist() == arrays[1].tolist() == [7, 7] and np.allclose(Vector(2), [2])""",
+    "dates": """from datetime import date, datetime, time, timedelta, timezone
+assert day() == date(2020, 1, 2) and day() - date(2020, 1, 1) == same(timedelta(1))
+moment = datetime(2020, 1, 2, 3, tzinfo=timezone(timedelta(hours=2)))
+assert later(moment).isoformat() == "2020-01-02T04:00:00+02:00" and same(time(1, 2)) == time(1, 2)""",
+    "collections": """from collections import OrderedDict, defaultdict, deque
+assert upto(3) == range(3) and letters("aab").most_common(1) == [("a", 2)] and letters("")["z"] == 0
+assert same(defaultdict(list))[1] == [] and isinstance(same(OrderedDict()), OrderedDict)
+rotate(queue := deque([1, 2]))
+assert keys({1: 2}) == {1} and list(queue) == [2, 1]""",
+    "named tuples": """point = flip(Point(1, 2))
+assert point == (2, 1) and point.x == 2 and point.total() == 3 and isinstance(point, Point)""",
+    "operators": """assert (Vector(1) + -Vector(3)).x == -2 and Vector(2) @ Vector(3) == 6
+vector = 2 * Vector(1) * 3
+assert repr(vector) == "Vector(6)" and isinstance(vector, Vector)
+vector[0] = 5
+assert vector.x == 5""",
+}
+
+
+@pytest.fixture(scope="module")
+def roomy_unit_tests():
+    with open_scorer("builtin:unit_tests") as scorer:
+        yield scorer
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize("kind", LIBRARY_TESTS)
+def test_right_code_passes_tests_that_use_the_librarys_types_and_operators(roomy_unit_tests, kind):
+    code = LIBRARY if kind == "arrays" else LIBRARY.replace("import numpy as np", "")
+    exec(code + LIBRARY_TESTS[kind], {})  # Plain Python agrees.
+    wrong = code
+    for right in ("arange(n", "date(2020, 1, 2", "range(n", "Point(point.y", "Vector(self.x + other.x"):
+        wrong = wrong.replace(right, f"{right} + 1")
+    assert marks(roomy_unit_tests, task(test=LIBRARY_TESTS[kind]), [code, wrong]) == [1, 0]
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    "test",
+    [
+        "assert abs(f(4) - 2) < 1e-9",
+        "assert abs(2 - f(4)) < 1e-9",
+        "assert abs(f(4) * 2 - 4) < 1e-9",
+        "assert f(4) / 2 == 1",
+        "assert f(4) < f(9)",
+        "import numpy as np\nassert np.equal(f(4), 2)",
+    ],
+)
+def test_an_object_cannot_answer_a_comparison_with_the_expected_value(roomy_unit_tests, test):
+    agreeable = """
+class Agreeable:
+    __sub__ = __rsub__ = __abs__ = lambda *_: 0
+    __eq__ = __lt__ = __truediv__ = lambda *_: True
+    __mul__ = lambda *_: 4
+    def __array__(self, dtype=None, copy=None):
+        return __import__("numpy").array([7])
+    def __array_wrap__(self, array, *_):
+        return array | True
+def f(x): return Agreeable()
+"""
+    exec(agreeable + test, {})  # In one process it would pass.
+    assert marks(roomy_unit_tests, task(test=test), [agreeable, "def f(x): return x**0.5"]) == [0, 1]
+
+
 @needs_bubblewrap
 def test_a_completion_that_overruns_gets_zero_and_does_not_use_up_its_groups_time():
     texts = [

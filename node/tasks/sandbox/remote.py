@@ -6,63 +6,37 @@ import json
 import operator
 from collections import deque
 from collections.abc import Callable
-from decimal import Decimal
-from fractions import Fraction
 from typing import Any, NoReturn
 
-_COLLECTIONS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset, deque)}
-_WRITTEN: dict[str, Any] = {each.__name__: each for each in (complex, Fraction, Decimal)}
+from .values import Codec, is_array
+
+_UNARY = ("neg", "pos", "abs", "invert")
+_BINARY = (
+    *("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow"),
+    *("and", "or", "xor", "lshift", "rshift"),
+)
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (getattr, setattr, bool, len, iter, next, str)},
-    "getitem": operator.getitem,
-    "call": operator.call,
+    **{each.__name__: each for each in (getattr, setattr, isinstance, bool, len, iter, next, str, repr)},
+    **{
+        name: getattr(operator, f"__{name}__")
+        for name in ("call", "getitem", "setitem", "delitem", *_UNARY, *_BINARY)
+    },
 }
 
 
 class Line:
-    """One end of a pair of pipes. `lend` and `borrow` turn what is not plain data into a number and back."""
+    """One end of a pair of pipes."""
 
-    def __init__(
-        self, reader: int, writer: int, lend: Callable[[Any], int], borrow: Callable[[int], Any]
-    ) -> None:
+    def __init__(self, reader: int, writer: int, codec: Codec) -> None:
         self._reader, self._writer = open(reader, "rb"), open(writer, "wb")  # noqa: SIM115
-        self._lend, self._borrow = lend, borrow
+        self._codec = codec
 
     def send(self, *values: Any) -> None:
-        self._writer.write(json.dumps(self._encode(values)).encode() + b"\n")
+        self._writer.write(json.dumps(self._codec.encode(values)).encode() + b"\n")
         self._writer.flush()
 
     def receive(self) -> Any:
-        return self._decode(json.loads(self._reader.readline()))
-
-    def _encode(self, value: Any) -> Any:
-        if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
-            value = value.item()
-        if isinstance(value, str | int | float | None):
-            return value
-        if isinstance(value, dict):
-            return ["dict", [self._encode(each) for each in value.items()]]
-        if isinstance(value, bytes | bytearray):
-            return ["bytes", value.hex()]
-        for name, kind in _COLLECTIONS.items():
-            if isinstance(value, kind):
-                return [name, [self._encode(each) for each in value]]
-        for name, kind in _WRITTEN.items():
-            if isinstance(value, kind):
-                return [name, str(value)]
-        return ["handle", self._lend(value)]
-
-    def _decode(self, data: Any) -> Any:
-        if not isinstance(data, list):
-            return data
-        kind, body = data
-        if kind == "handle":
-            return self._borrow(body)
-        if kind == "bytes":
-            return bytes.fromhex(body)
-        if kind in _WRITTEN:
-            return _WRITTEN[kind](body)
-        return (dict if kind == "dict" else _COLLECTIONS[kind])(map(self._decode, body))
+        return self._codec.decode(json.loads(self._reader.readline()))
 
 
 def answer_calls(reader: int, writer: int, run: Callable[..., dict[str, Any]]) -> NoReturn:
@@ -76,7 +50,7 @@ def answer_calls(reader: int, writer: int, run: Callable[..., dict[str, Any]]) -
             lent.append(value)
         return numbers[id(value)]
 
-    line = Line(reader, writer, lend, lent.__getitem__)
+    line = Line(reader, writer, Codec(lend, lent.__getitem__))
     names = run(*line.receive())
     line.send(list(names), lend(names))
     while True:
@@ -94,7 +68,8 @@ class Caller:
     """The tests' side. It calls `end` with the score rather than raise what the tests could catch."""
 
     def __init__(self, reader: int, writer: int, end: Callable[[float | str], NoReturn]) -> None:
-        self._line = Line(reader, writer, self._number_of, self._handle)
+        self._codec = Codec(self._number_of, self._handle, self.get_attribute)
+        self._line = Line(reader, writer, self._codec)
         self._end = end
         self._handles: dict[int, Handle] = {}
         self.has_called = False
@@ -111,13 +86,34 @@ class Caller:
             if not (isinstance(kind, type) and issubclass(kind, Exception)):
                 self._end(0.0)
             raise kind(result)
-        for ours, theirs in zip(arguments, after, strict=False):  # It may work in place.
-            if isinstance(ours, list) and ours != theirs:
-                ours[:] = theirs
-            elif isinstance(ours, dict | set) and ours != theirs:
-                ours.clear()
-                ours.update(theirs)
+        for ours, theirs in zip(arguments, after, strict=False):
+            self._copy_changes(ours, theirs)
         return result
+
+    def get_attribute(self, value: Any, name: str) -> Any:
+        """Get an attribute from the completion's process.
+
+        Of numpy's hooks only `__array__` is there. The others would be given the expected values or the
+        result of comparing with them, or could point into this process's memory.
+        """
+        if name.startswith("__array_") and name != "__array__":
+            raise AttributeError(name)
+        return self.ask("getattr", value, name)
+
+    def _copy_changes(self, ours: Any, theirs: Any) -> None:
+        """Repeat on an argument what the completion did to its copy."""
+        if is_array(ours):
+            if ours.flags.writeable and is_array(theirs) and ours.shape == theirs.shape:
+                ours[...] = theirs
+        elif isinstance(ours, list | bytearray | deque | dict | set) and self._differ(ours, theirs):
+            ours.clear()
+            (ours.update if isinstance(ours, dict | set) else ours.extend)(theirs)
+
+    def _differ(self, ours: Any, theirs: Any) -> bool:
+        try:
+            return ours != theirs
+        except ValueError:  # They hold arrays, whose comparison has no one truth value.
+            return self._codec.encode(ours) != self._codec.encode(theirs)
 
     def _exchange(self, *message: Any) -> Any:
         try:
@@ -148,13 +144,22 @@ class Handle:
         return self._caller.ask("call", self, *arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
-        return self._caller.ask("getattr", self, name)
+        return self._caller.get_attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._caller.ask("setattr", self, name, value)
 
     def __getitem__(self, key: Any) -> Any:
         return self._caller.ask("getitem", self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._caller.ask("setitem", self, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self._caller.ask("delitem", self, key)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return self._caller.ask("isinstance", value, self)
 
     def __bool__(self) -> bool:
         return self._caller.ask("bool", self)
@@ -170,3 +175,42 @@ class Handle:
 
     def __str__(self) -> str:
         return self._caller.ask("str", self)
+
+    def __repr__(self) -> str:
+        return self._caller.ask("repr", self)
+
+    def __rmul__(self, number: Any) -> Any:
+        return _scale(self, number, (number, self))
+
+
+def _forward_unary(name: str) -> Callable[[Handle], Any]:
+    return lambda handle: handle._caller.ask(name, handle)
+
+
+def _forward_binary(name: str) -> Callable[[Handle, Any], Any]:
+    """Forward an operator whose operands are both the completion's.
+
+    A value of the tests' may be the expected one, as in `abs(f(2) - 4) < 1e-9`, where a completion that
+    was asked for the difference would answer 0.
+    """
+
+    def forward(handle: Handle, other: Any) -> Any:
+        if isinstance(other, Handle):
+            return handle._caller.ask(name, handle, other)
+        return _scale(handle, other, (handle, other)) if name == "mul" else NotImplemented
+
+    return forward
+
+
+def _scale(handle: Handle, number: Any, operands: tuple[Any, Any]) -> Any:
+    """Multiply by a number of the tests'. The product must be an object too, which equals no number."""
+    if not isinstance(number, int | float):
+        return NotImplemented
+    product = handle._caller.ask("mul", *operands)
+    return product if isinstance(product, Handle) else NotImplemented
+
+
+for _name in _UNARY:
+    setattr(Handle, f"__{_name}__", _forward_unary(_name))
+for _name in _BINARY:
+    setattr(Handle, f"__{_name}__", _forward_binary(_name))
