@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NodeError, describe
+from .imports import Helper, importing, text_to_hash
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,18 @@ class Reference:
     file: Path | None = None
     text: str = ""
     """Of the file, if it is the owner's."""
+    helpers: tuple[Helper, ...] = ()
+
+    @property
+    def hashed_text(self) -> str:
+        """Its file's text, and then its helpers'."""
+        return self.text + text_to_hash(self.helpers)
 
     def load(self) -> Callable[..., Any]:
         if (entry := str(self.folder.resolve())) not in sys.path:
             sys.path.append(entry)
-        module = _run_file(self.file, self.text) if self.file else _import(self.place)
+        with importing(self.helpers):
+            module = _run_file(self.file, self.text, self.helpers) if self.file else _import(self.place)
         if callable(function := getattr(module, self.name, None)):
             return function
         own = getattr(module, "__all__", None) or [
@@ -54,8 +62,8 @@ def line_of(error: BaseException, use: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _run_file(path: Path, text: str) -> types.ModuleType:
-    """Run the very text that is hashed, once."""
+def _run_file(path: Path, text: str, _helpers: tuple[Helper, ...]) -> types.ModuleType:
+    """Run the very text that is hashed, once for each version of it and of its helpers."""
     module = types.ModuleType(f"rollswarm_owner_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module

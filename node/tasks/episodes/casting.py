@@ -6,7 +6,7 @@ from typing import Any
 from ....swarm.wire import derive
 from ...errors import NodeError
 from ...recipe import Episodes
-from ...run.code import Workbench, outline
+from ...run.code import Workbench
 from ...run.reference import Reference
 from ...run.settings import SourceSettings
 from ..wanted import Wanted, pickled
@@ -63,6 +63,6 @@ def _tool(use: str, limits: Episodes, bench: Workbench) -> tuple[Wanted, bytes]:
 def find_code(use: str, options: dict[str, Any], bench: Workbench) -> tuple[Wanted, bytes]:
     """For a child process, with its digest."""
     if use in bench.given:
-        return Wanted(use, pickled(use, bench.given[use]), options), derive(outline(bench.given[use]))
+        return Wanted(use, pickled(use, bench.given[use]), options), derive(bench.hashed_text(use))
     found = bench.find(use)
-    return Wanted(use, found, options), derive(found.name if found.file else use, found.text)
+    return Wanted(use, found, options), derive(found.name if found.file else use, found.hashed_text)

@@ -158,10 +158,10 @@ def find_reward(settings: RewardSettings, bench: Workbench) -> Reward:
         return Reward(wanted, settings.weight, settings.timeout, digest, **more)
 
     if use in bench.given:
-        return reward(Wanted(use, pickled(use, bench.given[use]), options), use, outline(bench.given[use]))
+        return reward(Wanted(use, pickled(use, bench.given[use]), options), use, bench.hashed_text(use))
     if ":" in use and not use.startswith("builtin:"):
         found = bench.find(use)
-        return reward(Wanted(use, found, options), found.name if found.file else use, found.text)
+        return reward(Wanted(use, found, options), found.name if found.file else use, found.hashed_text)
     name = use.removeprefix("builtin:")
     if name == use or name not in _BUILTINS:
         close = difflib.get_close_matches(name.lower(), _BUILTINS, n=1)
