@@ -20,6 +20,10 @@ _LEASE_SECONDS = 3.0
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 60.0
 _PAGES_AT_ONCE = 4
 _MAX_PEERS = 4096
+_BEFORE_RECOVERY = (
+    "this node has not followed the owner's recovery of the run. If that lasts, it holds another history: "
+    "upgrade rollswarm, or join with a new --home"
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +36,19 @@ class Comparisons:
         """The neighbours whose ledgers hold nothing that ours lacks."""
         self.pending: set[str] = set()
         """The neighbours whose first comparison is still under way."""
+        self.has_witness = False
+        """Whether a peer has answered that had seen as much as we had, and is no trainer that is starting."""
         self.changed = Bell()
         self.fork: str | None = None
         """What to tell the owner, once a fork is proven."""
         self._member = member
         self._run = member.run
+        self._first_length = member.run.state.height + 1
         self._watches: dict[str, asyncio.Task[None]] = {}
         self._workers: dict[str, asyncio.Task[bool]] = {}
         """The comparison of each peer that has asked for leases before it had `answered`."""
+        self._before_recovery: set[str] = set()
+        """The peers whose ledgers were last seen in a lower epoch than ours."""
         self._pages = asyncio.Semaphore(_PAGES_AT_ONCE)
         member.on_fork = self._on_fork
 
@@ -66,6 +75,7 @@ class Comparisons:
                 task.cancel()
             self.answered.discard(peer)
             self.pending.discard(peer)
+        self._before_recovery &= neighbours
         for peer in neighbours - self._watches.keys():
             self.pending.add(peer)
             self._watches[peer] = asyncio.create_task(self._watch(peer))
@@ -85,6 +95,9 @@ class Comparisons:
                 await asyncio.wait([comparison], timeout=_LEASE_SECONDS)
             if comparison.cancelled() or not comparison.done():
                 raise Refused("it is still comparing its ledger with this worker's")
+            if worker in self._before_recovery:
+                self._workers.pop(worker, None)  # Most follow at once, so look again next time.
+                raise Refused(_BEFORE_RECOVERY)
         if self.fork is not None:
             raise Refused("the run has two histories, and waits for its owner to `rollswarm recover` it")
 
@@ -101,12 +114,15 @@ class Comparisons:
         self.changed.ring()
 
     async def _compare(self, peer: str) -> bool:
-        """Take what the peer holds beyond our ledger. Returns False if it did not show its own."""
+        """Take what the peer holds beyond our ledger. Returns False if it showed none of our epoch."""
         network, run = self._member.link.network, self._run
         try:
             end = await fetch_ledger_end(network, peer, run)
-            if end.epoch < run.state.epoch:  # It takes no lease of our epoch before it has our commits.
-                return True
+            if end.epoch < run.state.epoch:
+                self._before_recovery.add(peer)
+                return False
+            self._before_recovery.discard(peer)
+            is_witness = not end.tentative and end.length >= self._first_length
             if (end.epoch, end.length) > (run.state.epoch, run.state.height + 1):
                 await self._take_commits(peer)
             elif not await holds_head_of(network, peer, run, end):
@@ -115,6 +131,7 @@ class Comparisons:
         except SwarmError as error:
             log.debug("could not compare ledgers with %s: %r", peer, str(error))
             return False
+        self.has_witness |= is_witness
         return True
 
     async def _take_commits(self, peer: str) -> None:

@@ -87,7 +87,7 @@ async def _ask_peers(member: Member, folder: Folder, comparisons: Comparisons, *
         if ledger.is_behind or not has_asked_those_in_reach():
             return False
         is_rebuilt = was_empty and ledger.mark.reached[1] >= 0
-        return is_rebuilt or (bool(comparisons.answered) and not _unheard(member, folder, comparisons))
+        return is_rebuilt or (comparisons.has_witness and not _unheard(member, folder, comparisons))
 
     if not (ledger.mark.is_copy or ledger.is_behind) or link.remembered is None:
         await _wait(member, comparisons, has_asked_those_in_reach, ORDINARY_SECONDS)
@@ -98,8 +98,9 @@ async def _ask_peers(member: Member, folder: Folder, comparisons: Comparisons, *
     await _wait(member, comparisons, has_heard_enough, COPY_SECONDS)
     if not (has_heard_enough() or ledger.is_behind):
         unheard = ", ".join(map(short_id, _unheard(member, folder, comparisons)[:4]))
+        cause = f"{unheard} did not answer" if unheard else "no peer has confirmed its ledger"
         member.activity.warn(
-            f"This folder is a copy, and {f'{unheard} did not answer' if unheard else 'no peer answered'}. "
+            f"This folder is a copy, and {cause}. "
             f"The run goes on from step {max(member.run.state.step, 0)}. If a peer comes back with other "
             "steps after that one, this trainer stops and says how to go on."
         )

@@ -11,10 +11,18 @@ from ..report.activity import Activity
 from ..run.folder import Run
 from .link import Link
 
-PATIENCE = 120.0
+PATIENCE = 30.0
 """Seconds of asking in vain after which shards count as lost."""
 _LONGEST_TRY = 10.0
 """The most that one try counts for, so that a pause between two does not count as asking."""
+_FOR_A_TRAINER = (
+    "Start a node that holds it, or copy that one file from a backup or from another node's folder. "
+    "If it is a patch, and lost for good, `rollswarm recover DIR` goes on from the step before."
+)
+_FOR_A_WORKER = (
+    "The run's owner can restart its trainer, which then makes up for a lost patch, or copy that one file "
+    "into the trainer's folder from a backup. Then start this node again."
+)
 
 
 class Shortage:
@@ -50,7 +58,7 @@ class Shortage:
     def give_up_if_lasting(self, what: str) -> None:
         """Call once every route has failed. Raises Transient if none has brought a shard for long.
 
-        A worker waits for as long as no trainer answers it, and a trainer while another is away.
+        Any node goes on waiting while a trainer is away, since that one may hold them.
         """
         failed, is_denied, waited, now = self._failed, self._is_denied, self._waited, time.monotonic()
         seconds, self._last_try = min(now - self._last_try, _LONGEST_TRY), now
@@ -64,22 +72,14 @@ class Shortage:
         shard, _ = next(iter(failed))
         path = self._run.shards.folder / shard.hex()
         cause = f"No peer holds {what}, for which this node lacks {path}."
-        if not is_trainer:
-            raise Transient(
-                f"{cause} The run's owner can restart its trainer, which then makes up for a lost patch, or "
-                "copy that one file into the trainer's folder from a backup. Then start this node again."
-            )
-        self._stop_trainer(cause)
+        self._stop(f"{cause} {_FOR_A_TRAINER if is_trainer else _FOR_A_WORKER}", is_trainer=is_trainer)
 
-    def _stop_trainer(self, cause: str) -> None:
-        message = (
-            f"{cause} Start a node that holds it, or copy that one file from a backup or from another node's "
-            "folder. If it is a patch, and lost for good, `rollswarm recover` goes on from the step before."
-        )
+    def _stop(self, message: str, *, is_trainer: bool) -> None:
         reachable = {*self._link.discovery.neighbours, self._link.network.id}
         if not (absent := [short_id(peer) for peer in self._run.state.trainers if peer not in reachable]):
-            self._run.halted.write_text(f"{message}\n")
+            if is_trainer:
+                self._run.halted.write_text(f"{message}\n")
             raise Transient(message)
         if not self._has_warned:
             self._has_warned = True
-            self._activity.warn(f"{message} This trainer waits, since {', '.join(absent)} may hold it.")
+            self._activity.warn(f"{message} This node waits, since {', '.join(absent)} may hold it.")

@@ -108,6 +108,9 @@ async def test_a_trainer_lends_only_once_it_holds_the_workers_commits_and_only_s
     # After a recovery the old fork stops nothing, even if its holder claims to be in the new epoch.
     run.ledger.append(Certificate.of(run.state.ordered(recovery(run.state, TRAINER.id, OWNER)), TRAINER))
 
+    with pytest.raises(Refused, match="not followed the owner's recovery"):
+        await Comparisons(trainer).require_one_history(STRANGER.id)
+
     async def claim_the_epoch(_peer, request):
         page = stranger.run.ledger.page(request.start)
         return LedgerPage(certificates=tuple(page), length=3, epoch=run.state.epoch)
