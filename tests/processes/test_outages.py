@@ -34,7 +34,7 @@ def test_a_run_waits_out_its_rewards_outages_and_equals_one_machine(nodes, model
             tmp_path, model_folder, reward="rewards.py:judged", rewards=judge.code, **sections
         )
         trainer = nodes.train(run_file, home, workers=1)
-        trainer.until(lambda: requests[1] > 8 or len(metrics(home)) > 2, "a second try at step 2")
+        trainer.until(lambda: trainer.output.count("Trying again") > 1 or len(metrics(home)) > 2, "step 2")
         assert [line["step"] for line in metrics(home)] == [0, 1]
         trainer.until(lambda: node.status(home).notices, "its cause in the status")
         assert "HTTP Error 503" in node.status(home).notices[0] and "HTTP Error 503" in trainer.output

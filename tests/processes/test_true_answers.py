@@ -4,6 +4,7 @@ import signal
 import threading
 
 from kit.judge import Judge
+from kit.nodes import metrics
 from kit.runs import write_run
 from rollswarm.node.records import OrderKind
 from rollswarm.node.report.activity import Activity
@@ -84,4 +85,5 @@ def test_a_trainer_joins_across_an_amendment_and_takes_part(nodes, model_folder,
     )
     joiner.says("This trainer now votes")
     nodes.join(owner.invite(first), tmp_path / "worker")
-    joiner.until(lambda: state_of(second).step > 0, "a step")
+    joiner.ends()
+    assert len(metrics(second)[5]["trainers"]) == 2, "it must make more tasks than it did as it loaded"
