@@ -133,7 +133,7 @@ def _progress() -> Iterator["Activity"]:
     from .screen import Screen
 
     try:
-        with Screen(quiet=True) as screen:
+        with Screen(quiet=True, aside=True) as screen:
             yield screen.activity
     except Interrupted as stop:
         print(printable(stop.outcome), file=sys.stderr)

@@ -21,24 +21,27 @@ logger = logging.getLogger(__name__)
 
 
 class Screen:
-    def __init__(self, *, quiet: bool = False, log: JsonLog | None = None) -> None:
+    def __init__(self, *, quiet: bool = False, aside: bool = False, log: JsonLog | None = None) -> None:
         """A quiet screen shows no news, and leaves standard output to the command's result.
 
+        With `aside`, it still puts warnings, and what a long wait is for, on standard error.
         With a `log`, all goes there, and there is no live view.
         """
         self._log = log
-        self.console = Console(highlight=False)
+        self.console = Console(highlight=False, stderr=aside)
         if not self.console.is_terminal:
             self.console.width = 200
-        self.activity = Activity() if quiet else Activity(self._show)
+        self.activity = Activity()
+        if aside or not quiet:
+            self.activity = Activity(self._show_warning if quiet else self._show)
         self.activity.doing("loading libraries")
-        live_console = Console(stderr=True) if quiet else self.console
+        live_console = Console(stderr=True) if quiet and not aside else self.console
         self._live = None
         if live_console.is_interactive and log is None:
             self._live = Live(
                 console=live_console, get_renderable=lambda: live_view(self.activity), transient=True
             )
-        self._narrates = self._live is None and not quiet
+        self._narrates = self._live is None and (aside or not quiet)
         self._closed = threading.Event()
         self._spoke = time.monotonic()
 
@@ -57,6 +60,10 @@ class Screen:
     def show_status(self) -> None:
         if self.activity.status is not None:
             self.console.print(status_view(self.activity.status, self.activity))
+
+    def _show_warning(self, event: Note | Step) -> None:
+        if isinstance(event, Note) and event.kind == "warning":
+            self._show(event)
 
     def _show(self, event: Note | Step) -> None:
         if isinstance(event, Step):  # Notes are logged where they arise. The screen may be gone.
