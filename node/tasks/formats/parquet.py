@@ -23,7 +23,7 @@ FREE_EXPANSION = 64 * MIB
 _VALUE_BYTES = 32
 """About what the smallest value takes in Python."""
 _BATCH_ROWS = 256
-_MEASURED_BYTES = 16 * MIB
+_MEASURED_BYTES = 8 * MIB
 """Of the start of a column's row group, which is where a writer uses its dictionary."""
 
 
@@ -124,11 +124,14 @@ def _lengths(array: Any) -> np.ndarray:
     compute: Any = importlib.import_module("pyarrow.compute")
     if types.is_dictionary(array.type):
         is_text = types.is_string(array.type.value_type) or types.is_large_string(array.type.value_type)
-        lengths = (compute.utf8_length if is_text else compute.binary_length)(array.dictionary)
-        return lengths.take(array.indices).fill_null(0).to_numpy().astype(np.int64)
+        entries = (compute.utf8_length if is_text else compute.binary_length)(array.dictionary)
+        lengths = np.zeros(len(array), np.int64)
+        is_valid = np.from_dlpack(array.is_valid().cast("uint8")) > 0  # to_numpy would import pandas.
+        lengths[is_valid] = np.from_dlpack(entries.take(array.indices).drop_null())
+        return lengths
     if types.is_struct(array.type):
         return sum(map(_lengths, array.flatten()), np.zeros(len(array), np.int64))
     if isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray):
         ends = np.concatenate([[0], np.cumsum(_lengths(array.values))])
-        return np.diff(ends[array.offsets.to_numpy()])
+        return np.diff(ends[np.from_dlpack(array.offsets)])
     return np.zeros(len(array), np.int64)
