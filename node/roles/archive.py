@@ -197,7 +197,7 @@ class Archive:
         assert blob is not None
         kept, what = state.recipe.training.keep_rollouts, f"the groups of step {commit.step}"
         try:
-            return await self._with(blob, what, lambda data: use(Batch.decode(data)), deadline)
+            return await self._with(blob, what, lambda data: use(Batch.decode(data, MAX_BLOB)), deadline)
         except Unavailable as error:
             if commit.step > state.step - kept:
                 raise

@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
 
 from kit.episodes import call, observations, staged
 from kit.models import save_tiny_model
@@ -42,16 +40,14 @@ def model_with_a_past(folder):
 
 def test_nothing_that_a_peer_can_get_holds_a_path_and_a_changed_model_is_still_noticed(nodes, tmp_path):
     lab, volunteer = tmp_path / SECRET / "my lab", tmp_path / "volunteer"
-    model, adapter, home = model_with_a_past(lab / "tiny"), lab / "adapter", lab / "home"
-    lora = LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
-    get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).save_pretrained(adapter)
+    model, home = model_with_a_past(lab / "tiny"), lab / "home"
     run_file = write_run(
         lab,
         model,
         reward=f"{lab}/rewards.py:flaky",
         rewards=OWNERS_CODE,
         tasks={"source": str(lab / "tasks.jsonl")},
-        lora={"init": str(adapter)},
+        lora={"rank": 2},
         training={"steps": 1},
         eval={"tasks": 0},
     )
