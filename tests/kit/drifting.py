@@ -26,8 +26,8 @@ class Result:
     """For each step."""
 
 
-def train(nodes, model, kinds, *, rate, steps, reward="varied", in_turn=False):
-    """Train to the end, with a worker of each of `kinds`: all at once, or each once the last has left."""
+def train(nodes, model, kinds, *, rate, steps, reward="varied"):
+    """Train to the end, with a worker of each of `kinds`. Each starts once the one before is banned."""
     folder = nodes.folder / f"{reward}-{rate}-{len(kinds)}"
     run_file = write_run(
         folder,
@@ -39,13 +39,9 @@ def train(nodes, model, kinds, *, rate, steps, reward="varied", in_turn=False):
         verification={"numerics": "bf16"},
     )
     trainer = nodes.train(run_file, home := folder / "trainer")
-    workers = []
     for kind in kinds:
-        if in_turn and workers:
-            workers[-1].ends()
-        workers.append(nodes.misbehave(kind, trainer.invite(home), folder / kind))
-    for node in (trainer, *workers):
-        node.ends(patience=20 * steps)
+        nodes.misbehave(kind, trainer.invite(home), folder / kind).ends(patience=8 * steps)
+    trainer.ends()
     kind_of = {Folder(folder / kind).identity().id: kind for kind in kinds}
     result = Result(Counter(), Counter(), {}, [line.get("drift", 1) for line in metrics(home)])
     with Folder(home).current_run() as run:

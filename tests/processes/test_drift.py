@@ -10,6 +10,6 @@ def test_tolerances_keep_up_with_an_honest_bfloat16_worker(nodes, model_folder):
 
 
 def test_a_cheat_whose_error_creeps_up_is_banned_and_widens_nothing(nodes, model_folder):
-    result = train(nodes, model_folder, ["creep@0", "bfloat16"], rate=1e-5, steps=30, in_turn=True)
+    result = train(nodes, model_folder, ["creep@0", "bfloat16"], rate=1e-5, steps=30)
     assert result.bans.keys() == {"creep@0"} and result.accepted["creep@0"] > 0
     assert set(result.drifts) == {1}
