@@ -58,7 +58,7 @@ class Training(Message):
     """How many versions a step's rollouts trail the policy that learns from them."""
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
     checkpoint_every: Annotated[int, Field(ge=1, le=10**9)] = 10
-    """Steps between checkpoints of the optimizer; a resume replays the steps since the last."""
+    """Steps between checkpoints of the optimizer. At the default, a costly one waits for a multiple."""
     snapshot_every: Annotated[int, Field(ge=1, le=10**9)] = 50
     """Steps between the versions that peers keep whole, for late joiners."""
     gradients: Literal["float32", "int8"] = "float32"

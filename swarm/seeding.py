@@ -114,10 +114,8 @@ class Seeder:
 
     async def _hold(self, session: _Session, gate: Gate) -> None:
         reader = session.reader
-        if (
-            sum(other.peer == session.peer and other.is_open for other in self._sessions)
-            >= MAX_SESSIONS_PER_PEER
-        ):
+        open_sessions = sum(other.peer == session.peer and other.is_open for other in self._sessions)
+        if open_sessions >= MAX_SESSIONS_PER_PEER:
             raise Busy(f"a peer may have {MAX_SESSIONS_PER_PEER} sessions at once")
         self._sessions.add(session)
         try:

@@ -203,8 +203,8 @@ def _refusals(scene: Scene) -> Iterator[Alert]:
     [(reason, _)] = reasons.most_common(1)
     if reason == Refusal.INCONCLUSIVE:
         remedy = (
-            "The tolerances may be too tight for honest workers. Put the lines that `rollswarm calibrate "
-            "RUN.toml --dir DIR` prints in the run file, and start `train` again."
+            "The tolerances may be too tight for honest workers. Raise verification.max_drift, so that the "
+            "trainers can widen them, or lower the learning rate."
         )
     else:
         remedy = (

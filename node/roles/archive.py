@@ -201,11 +201,12 @@ class Archive:
         except Unavailable as error:
             if commit.step > state.step - kept:
                 raise
-            doubt = " No peer answered in time, and one may hold them yet." * isinstance(error, _Unanswered)
-            raise Unavailable(
+            text = (
                 f"The groups of step {commit.step} have been pruned: only the last {kept:,} steps' are kept."
-                + doubt
-            ) from None
+            )
+            if isinstance(error, _Unanswered):
+                text += " No peer answered in time, and one may hold them yet."
+            raise Unavailable(text) from None
 
     async def _with(self, blob: Blob, what: str, use: Callable[[bytes], T], deadline: float) -> T:
         shards = self._run.shards

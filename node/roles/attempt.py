@@ -101,10 +101,8 @@ class Attempts:
         self._started = {}
 
     def is_over(self, round_: Round) -> bool:
-        return not self._may_commit(round_, self._run.state) or round_ not in (
-            self._team.pinned,
-            self._team.round,
-        )
+        is_current = round_ in (self._team.pinned, self._team.round)
+        return not (is_current and self._may_commit(round_, self._run.state))
 
     async def attempt(self, round_: Round) -> None:
         """Returns if a member fails us. Otherwise it is to be cancelled once the round is over."""

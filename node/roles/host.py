@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ...swarm.shards import MissingShard
+from ...swarm.wire import derive
 from ..errors import NodeError
 from ..policy.compute import Compute, cores, make_repeatable
 from ..policy.loading import quiet_libraries
 from ..policy.vllm.rig import wants_vllm
 from ..ranks.conductor import Conductor
 from ..ranks.launch import unfit_for_ranks
-from ..records import OrderKind
+from ..recipe import Recipe
+from ..records import Commit, OrderKind
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
@@ -74,7 +76,7 @@ async def train(
         async def go_online(link: Link) -> None:
             member, identity = Member(run, link, activity), folder.identity()
             await take_later_commits(member)  # An amendment is of the run as its peers know it.
-            recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
+            recipe = _recipe_to_run(member, folder, course)
             amendment = owner.amend(run, settings.model.name, settings.lora, recipe, folder.owner_key)
             prepared = subject or await member.mending(
                 lambda: compute(_prepare, run, course, compute, activity, options.conductor)
@@ -107,6 +109,35 @@ async def train(
         with run:
             async with listen(folder, run.id, (), options, activity) as link:
                 await link.sustain(go_online(link))
+
+
+def _recipe_to_run(member: Member, folder: Folder, course: Course) -> Recipe:
+    """Return the run file's recipe if the file has been edited since it was last in effect, else the run's.
+
+    So a plain restart, as after a crash, does not undo `rollswarm amend`.
+    """
+    run, settings = member.run, course.settings
+    recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
+    as_written = course.recipe(settings.verification.over(run.manifest.recipe.verification))
+    digest = derive(repr(as_written.model_dump(exclude_defaults=True))).hex()
+    if digest == folder.recall().run_file:
+        if recipe != run.state.recipe:
+            member.activity.note(
+                "The run keeps the settings of its last amendment, since the run file has not been edited. "
+                "To go back to the file's, use `rollswarm amend`."
+            )
+        return run.state.recipe
+
+    def remember_once_in_effect(_commits: list[Commit]) -> None:
+        nonlocal is_remembered
+        if not is_remembered and run.state.recipe == recipe:
+            is_remembered = True
+            folder.remember(run_file=digest)
+
+    is_remembered = False
+    remember_once_in_effect([])
+    member.on_commits.append(remember_once_in_effect)
+    return recipe
 
 
 def _open(

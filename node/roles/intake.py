@@ -108,11 +108,8 @@ class Intake:
             self.desk.posted.ring()
         if not claims:
             self.board.take(step)
-        return (
-            groups,
-            remarks,
-            Claims(claims, tolerance_of(self._run.state.verification), self._examiner.packer),
-        )
+        tolerance = tolerance_of(self._run.state.verification)
+        return groups, remarks, Claims(claims, tolerance, self._examiner.packer)
 
     async def uphold(self, groups: list[Group], claims: Claims) -> list[Group]:
         """The groups as verified, once the training pass has run. Raises Refuted if one is not."""

@@ -135,7 +135,9 @@ class Obeying:
         if job.result.done():
             self._jobs.pop(order.id, None)  # The owner may give the same order again.
         if obeyed.failure is not None:
-            doubt = "it may still be committed, as `rollswarm status` will show: " * obeyed.may_commit
+            doubt = (
+                "it may still be committed, as `rollswarm status` will show: " if obeyed.may_commit else ""
+            )
             raise Refused(doubt + obeyed.failure)
         return obeyed
 

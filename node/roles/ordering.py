@@ -79,9 +79,8 @@ def carry_out(target: Folder | Invite, owner: Identity, sign: Sign, activity: Ac
     except EXPECTED as error:
         if submitter.may_commit:
             raise Undecided(explain(error).removesuffix(".")) from None
-        if activity.status is not None or not isinstance(
-            error, NodeError
-        ):  # It had got as far as the ledger.
+        has_reached_ledger = activity.status is not None
+        if has_reached_ledger or not isinstance(error, NodeError):
             raise
         raise Transient(f"Gave up {activity.now.text}. {TAKES_TRAINERS}") from None
 

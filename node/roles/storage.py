@@ -193,10 +193,11 @@ class StorageForecast:
             text += f" Copies of other learners' models may take {amount(mirrors)} more: see share.hold_gb."
         self._activity.note(text)
         if total - held > (free := free_disk(path)):
+            cap = "a lower --max-disk" if is_capped else "--max-disk"
             self._activity.warn(
                 f"The disk may not hold that: {amount(total - held)} is still to come, and {amount(free)} is "
                 "free. Make room, move the folder to a larger disk, lower training.steps, or start again "
-                f"with {'a lower ' * is_capped}--max-disk, which drops the oldest patches and rollouts."
+                f"with {cap}, which drops the oldest patches and rollouts."
             )
 
 

@@ -87,9 +87,8 @@ class Upkeep:
     async def replay(self) -> None:
         self._team.say(ready=False)
         last = self._updater.step or 0
-        for commit in map(
-            self._run.ledger.commit_of, range(self._updater.last_checkpoint(last) + 1, last + 1)
-        ):
+        start = self._updater.last_checkpoint(last)
+        for commit in map(self._run.ledger.commit_of, range(start + 1, last + 1)):
             for blob in filter(None, (commit.batch, commit.patch)):
                 await asyncio.to_thread(self._drop_damaged, blob)
             await self._fetch_batch(commit)

@@ -151,9 +151,8 @@ class RunState:
         if not voters:
             raise BadMessage("the order would leave the run without a voter")
         # The drift was measured against the tolerances that an amendment may replace.
-        keeps_tolerances = (
-            order.recipe or self.recipe
-        ).verification.bounds == self.recipe.verification.bounds
+        recipe = order.recipe or self.recipe
+        keeps_tolerances = recipe.verification.bounds == self.recipe.verification.bounds
         changes = {"epoch": order.epoch, "voters": voters, "drift": self.drift if keeps_tolerances else 1.0}
         return self.vet(self.propose(CommitKind.ORDER, orders=(signed,), **changes))
 

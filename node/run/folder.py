@@ -45,6 +45,8 @@ class Memory(BaseModel):
     peers: list[Dialable] = []
     connection: str | None = None
     """How the node is connected, while it runs."""
+    run_file: str | None = None
+    """A hash of the settings, tasks and rewards that `train` last put into effect."""
 
 
 class Run:

@@ -158,11 +158,11 @@ async def test_an_audit_rebuilds_every_version_and_does_not_take_a_missing_base_
         (LoraSettings(rank=4, targets=("q_proj",)), r"lora.targets: \[\] → \['q_proj'\]"),
     ],
 )
-def test_lora_cannot_be_amended(trained, lora, said):
+def test_lora_cannot_be_amended(trained, model_folder, lora, said):
     run, key = trained.run, trained.folder.owner_key
-    assert amend(run, run.manifest.model.name, LORA, run.state.recipe, key) is None
+    assert amend(run, str(model_folder), LORA, run.state.recipe, key) is None
     with pytest.raises(NodeError, match=f"^{said}, but a run cannot change that"):
-        amend(run, run.manifest.model.name, lora, run.state.recipe, key)
+        amend(run, str(model_folder), lora, run.state.recipe, key)
 
 
 def test_targets_choose_layers_by_the_ends_of_their_names(model_folder, tmp_path):

@@ -114,14 +114,16 @@ def test_a_restart_runs_the_text_that_was_hashed(scorer, tmp_path):
 
 
 def test_a_function_that_can_no_longer_start_is_a_failure(tmp_path):
-    (tmp_path / "neighbour.py").write_text("def f(completions): return [1] * len(completions)")
-    (tmp_path / "rewards.py").write_text("from neighbour import f")
+    (table := tmp_path / "table.json").write_text("[1]")
+    (tmp_path / "rewards.py").write_text(
+        f"import json\nSCORES = json.load(open({str(table)!r}))\ndef f(completions): return SCORES"
+    )
     with open_scorer("rewards.py:f", folder=tmp_path) as scorer:
         scorer.close()
-        (tmp_path / "neighbour.py").write_text("def f(:")
+        table.write_text("[")
         scores = score(scorer, task(), ["a"])
     assert scores.rewards == [None]
-    assert "cannot be started again" in scores.failures[0] and "SyntaxError" in scores.failures[0]
+    assert "cannot be started again" in scores.failures[0] and "JSONDecodeError" in scores.failures[0]
 
 
 def test_the_child_is_light_and_the_owners_file_runs_nowhere_else(scorer):

@@ -87,3 +87,23 @@ def test_a_trainer_joins_across_an_amendment_and_takes_part(nodes, model_folder,
     nodes.join(owner.invite(first), tmp_path / "worker")
     joiner.ends()
     assert len(metrics(second)[5]["trainers"]) == 2, "it must make more tasks than it did as it loaded"
+
+
+def test_a_restart_keeps_an_amendment_until_the_run_file_is_edited(nodes, model_folder, tmp_path):
+    def write(name, steps):
+        return write_run(tmp_path / name, model_folder, training={"steps": steps})
+
+    def run_until(condition):
+        trainer = nodes.train(run_file, home)
+        trainer.until(lambda: condition(trainer), "the start to take effect")
+        trainer.signal(signal.SIGTERM)
+        trainer.ends(143)
+
+    home, run_file = tmp_path / "home", write("run", steps=4)
+    run_until(lambda _: metrics(home))
+    for amended, edited in [(7, 5), (8, 6)]:
+        amend_to(home, write("edited", steps=amended))
+        run_until(lambda trainer: "keeps the settings of its last amendment" in trainer.output)
+        assert state_of(home).recipe.training.steps == amended
+        write("run", steps=edited)
+        run_until(lambda _, edited=edited: state_of(home).recipe.training.steps == edited)

@@ -133,5 +133,5 @@ def _lengths(array: Any) -> np.ndarray:
         return sum(map(_lengths, array.flatten()), np.zeros(len(array), np.int64))
     if isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray):
         ends = np.concatenate([[0], np.cumsum(_lengths(array.values))])
-        return np.diff(ends[np.from_dlpack(array.offsets)])
+        return np.diff(ends[np.from_dlpack(array.offsets).astype(np.intp)])
     return np.zeros(len(array), np.int64)
