@@ -18,6 +18,8 @@ from kit.nodes import Nodes
 HONEST = "bfloat16"
 RUNS = [
     *((reward, rate, []) for reward in ("high", "low") for rate in (1e-3, 1e-2)),
+    ("high", 1e-3, ["int4@140"]),
+    ("low", 1e-2, ["int4@140"]),
     ("varied", 1e-3, ["int4@140", "seeds@140"]),
     ("varied", 1e-2, ["seeds@140", "int4@140"]),
     ("varied", 1e-5, ["creep@5"]),

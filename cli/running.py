@@ -120,6 +120,7 @@ def train(
     )
     with node_or_rank(log_format, flags) as (options, activity), ExitStack() as stack:
         settings = read_settings(run_file)
+        saved_ns = run_file.stat().st_mtime_ns
         options = stack.enter_context(tracked(options, activity, tensorboard, wandb))
         options, run = stack.enter_context(watched(options, activity, dashboard, dashboard_port))
 
@@ -127,7 +128,7 @@ def train(
         from ..node.roles.host import train
 
         hands = [Hand.HONEST] * workers
-        trainer = train(settings, run_file.parent, locate(home), options, activity, hands)
+        trainer = train(settings, run_file.parent, locate(home), options, activity, hands, saved_ns=saved_ns)
         run(while_ranks_live(options, trainer))
 
 

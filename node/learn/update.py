@@ -250,7 +250,8 @@ class Updater:
 
     def _lacks_function(self, recipe: Recipe) -> bool:
         named, ours = recipe.loss_function, self.loss_function
-        return named is not None and (ours is None or ours.digest != named.digest)
+        digests = (ours.digest, ours.digest_without_helpers) if ours else ()
+        return named is not None and named.digest not in digests
 
     def _gradient_again(self, commit: Commit) -> Gradient:
         assert commit.batch is not None, "trainers commit a batch with every step"

@@ -89,7 +89,14 @@ def train(
     with activity:
         run_aside(
             lambda: host.train(
-                config.settings, config.folder, home, options, activity, hands, given=config.given
+                config.settings,
+                config.folder,
+                home,
+                options,
+                activity,
+                hands,
+                given=config.given,
+                saved_ns=config.saved_ns,
             )
         )
     return status(home)

@@ -6,11 +6,11 @@ import shlex
 from contextlib import suppress
 
 from ...swarm.bell import Bell
-from ...swarm.errors import Refused, SwarmError
+from ...swarm.errors import BadMessage, Refused, SwarmError
 from ...swarm.identity import short_id
 from ..errors import NodeError
 from ..run.forks import Forked, holds_head_of
-from ..run.sync import LEDGER, fetch_ledger_end
+from ..run.sync import LEDGER, fetch_certificate, fetch_ledger_end
 from .member import Member
 
 LINGER_SECONDS = LEDGER.wait + 2.0
@@ -50,6 +50,8 @@ class Comparisons:
         self._before_recovery: set[str] = set()
         """The peers whose ledgers were last seen in a lower epoch than ours."""
         self._pages = asyncio.Semaphore(_PAGES_AT_ONCE)
+        self._proven_pages = asyncio.Semaphore(_PAGES_AT_ONCE)
+        """For peers that have given a new commit, so that those who only claim one cannot hold them up."""
         member.on_fork = self._on_fork
 
     async def run(self) -> None:
@@ -136,11 +138,20 @@ class Comparisons:
 
     async def _take_commits(self, peer: str) -> None:
         member, head = self._member, None
+        pages = self._proven_pages if await self._gives_next_commit(peer) else self._pages
         while head != self._run.state.head:
             head = self._run.state.head
-            async with self._pages:
+            async with pages:
                 if member.is_level_with(await member.ask(peer, wait=False)):
                     return
+
+    async def _gives_next_commit(self, peer: str) -> bool:
+        network, run = self._member.link.network, self._run
+        with suppress(BadMessage):  # It is large, or of another history: a whole page will tell.
+            epoch, height = run.state.epoch, run.state.height + 1
+            certificate = await fetch_certificate(network, peer, run, epoch, height, is_small=True)
+            return bool(self._member.append([certificate]))
+        return False
 
     def _on_fork(self, peer: str, fork: Forked) -> None:
         if self.fork is not None:

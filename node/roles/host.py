@@ -47,10 +47,12 @@ async def train(
     *,
     await_hands: bool = False,
     given: Mapping[str, Any] | None = None,
+    saved_ns: int = 0,
 ) -> None:
     """Start the run in `home`, or resume it, and return after its last step.
 
     Paths in `settings` are relative to `beside`, and names in `given` stand for its values.
+    `saved_ns` is when their file was last written, if they have one.
     With `await_hands`, no work goes out until all can ask. A share run has no hands.
     """
     if settings.mode == "share":
@@ -76,7 +78,7 @@ async def train(
         async def go_online(link: Link) -> None:
             member, identity = Member(run, link, activity), folder.identity()
             await take_later_commits(member)  # An amendment is of the run as its peers know it.
-            recipe = _recipe_to_run(member, folder, course)
+            recipe = _recipe_to_run(member, folder, course, saved_ns)
             amendment = owner.amend(run, settings.model.name, settings.lora, recipe, folder.owner_key)
             prepared = subject or await member.mending(
                 lambda: compute(_prepare, run, course, compute, activity, options.conductor)
@@ -111,7 +113,7 @@ async def train(
                 await link.sustain(go_online(link))
 
 
-def _recipe_to_run(member: Member, folder: Folder, course: Course) -> Recipe:
+def _recipe_to_run(member: Member, folder: Folder, course: Course, saved_ns: int) -> Recipe:
     """Return the run file's recipe if the file has been edited since it was last in effect, else the run's.
 
     So a plain restart, as after a crash, does not undo `rollswarm amend`.
@@ -119,8 +121,8 @@ def _recipe_to_run(member: Member, folder: Folder, course: Course) -> Recipe:
     run, settings = member.run, course.settings
     recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
     as_written = course.recipe(settings.verification.over(run.manifest.recipe.verification))
-    digest = derive(repr(as_written.model_dump(exclude_defaults=True))).hex()
-    if digest == folder.recall().run_file:
+    digest = derive(repr(as_written.model_dump(exclude_defaults=True)), saved_ns).hex()
+    if digest == folder.recall().run_file and not course.differences(run.state.recipe):
         if recipe != run.state.recipe:
             member.activity.note(
                 "The run keeps the settings of its last amendment, since the run file has not been edited. "

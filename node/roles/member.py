@@ -250,7 +250,7 @@ class Member:
         return (page.epoch, page.length) == (self.run.state.epoch, self.run.state.height + 1)
 
     async def require_no_fork(self, peer: str, page: LedgerPage) -> None:
-        """Raise Forked if the peer proves one. A fork from before our last recovery is settled already."""
+        """Raise Forked if the peer proves one. A commit of another epoch is none: a recovery settles that."""
         fork = await find_fork(self.link.network, peer, self.run, page)
         if fork is not None and fork.epoch == self.run.state.epoch:
             self.on_fork(peer, fork)

@@ -63,7 +63,7 @@ def carry_out(target: Folder | Invite, owner: Identity, sign: Sign, activity: Ac
     """
     if isinstance(target, Folder):
         activity.doing("carrying out the order")
-        if (commit := _commit_offline(target, owner, sign, activity)) is not None:
+        if (commit := _commit_offline(target, owner, sign)) is not None:
             return commit
         target = way_to(target)
 
@@ -129,9 +129,7 @@ def order_offline(
 
     A rollback loads torch and the model.
     """
-    commit = _commit_offline(
-        folder, owner, lambda run: order_for(run, owner, kind, peer, role, step), Activity()
-    )
+    commit = _commit_offline(folder, owner, lambda run: order_for(run, owner, kind, peer, role, step))
     return commit is not None
 
 
@@ -176,21 +174,22 @@ def way_to(folder: Folder) -> Invite:
     return Invite(run=own.run, addresses=tuple(addresses)[:MAX_ADDRESSES])
 
 
-def _commit_offline(folder: Folder, owner: Identity, sign: Sign, activity: Activity) -> Commit | None:
+def _commit_offline(folder: Folder, owner: Identity, sign: Sign) -> Commit | None:
     with folder.current_run() as run:
         require_owner(run.state, owner)
         if run.state.trainers == (folder.identity().id,) and not run.ledger.mark.is_copy:
             sign(run)  # This ledger cannot be behind, so a pointless order is refused without dialling.
     with suppress(FolderInUse), folder.locked(patience=0), folder.current_run() as run:
-        if run.ledger.mark.is_copy and is_quorum([folder.identity().id], run.state.voters):
-            from .resuming import take_later_commits_offline
-
-            take_later_commits_offline(folder, run, activity)
         node, state = folder.identity(), run.state
         # If we are in every quorum and have accepted nothing, no other commit can be decided.
         is_free = PromiseFile(run.path).load(state.head).accepted == NO_BALLOT
         if not (is_free and is_quorum([node.id], state.voters)):
             return None
+        if run.ledger.mark.is_copy and folder.recall().port:  # Without a port it has never met a peer.
+            raise NodeError(
+                f"{folder.path} is a copy, so the run's peers may hold later commits, and an order here "
+                "would fork the run. Start its trainer, which takes those, and then give the order."
+            )
         if (step := Order.decode((signed := sign(run)).body).step) is None:
             commit = state.ordered(signed)
         else:

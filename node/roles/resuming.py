@@ -9,13 +9,12 @@ from collections.abc import Callable
 from ...swarm.errors import BadMessage
 from ...swarm.identity import Identity, short_id
 from ..errors import NodeError, Transient
-from ..report.activity import Activity
 from ..run.folder import Folder, Run
+from ..run.orders import ORDER, WITHDRAW, Obeyed, Submission
 from .comparing import Comparisons
 from .lifecycle import supervise
-from .link import listen
-from .member import Member
-from .options import Options
+from .member import RETRY_SECONDS, Member
+from .stock import Stock
 
 ORDINARY_SECONDS = 3.0
 """The longest wait, at any start, for the peers that can be dialled at once."""
@@ -34,15 +33,20 @@ async def take_later_commits(member: Member) -> None:
     assert folder is not None, "a trainer has a folder"
     before, was_behind = run.state, run.ledger.is_behind
     member.is_tentative = True  # An end in this ledger may not be the run's last word.
+    await _hold_orders(member)
     await member.serve()
     await _read_local_workers(member, folder)
     comparisons = Comparisons(member)
     await supervise(_ask_peers(member, folder, comparisons, was_empty=before.height < 0), comparisons.run())
     if run.ledger.is_behind:
         raise _lost_steps(run, folder)
+    is_alone = run.state.trainers == (member.link.network.id,)
+    if is_alone and run.state.ended and run.ledger.mark.is_copy:  # No step will fetch them, and peers leave.
+        stock = Stock(member)
+        while not await stock.gather(0, run.state.step):
+            await member.pause()
     run.ledger.confirm()
     run.halted.unlink(missing_ok=True)
-    is_alone = run.state.trainers == (member.link.network.id,)
     if run.state.head != before.head and (is_alone or was_behind):
         had = f"ended at step {max(before.step, 0)}" if before.height >= 0 else "was missing or empty"
         member.activity.note(
@@ -50,15 +54,20 @@ async def take_later_commits(member: Member) -> None:
         )
 
 
-def take_later_commits_offline(folder: Folder, run: Run, activity: Activity) -> None:
-    """Bring a stopped trainer online for `take_later_commits`, if its folder, which is locked, is a copy."""
+async def _hold_orders(member: Member) -> None:
+    """Answer the owner's orders until the trainer does. A sender that finds the ledger served sends one."""
 
-    async def come_online() -> None:
-        async with listen(folder, run.id, (), Options(), activity) as link:
-            await link.sustain(take_later_commits(Member(run, link, activity)))
+    async def take(_peer: str, _submission: Submission) -> Obeyed:
+        if member.trainers():
+            return Obeyed(failure="it is still starting")  # So that the sender turns to another.
+        await asyncio.sleep(RETRY_SECONDS)
+        return Obeyed(doing="starting")
 
-    if run.ledger.mark.is_copy and folder.recall().port:
-        asyncio.run(come_online())
+    async def withdraw(_peer: str, _submission: Submission) -> Obeyed:
+        return Obeyed(failure="it was withdrawn")
+
+    await member.link.network.serve(ORDER, take, member.run.require_access)
+    await member.link.network.serve(WITHDRAW, withdraw, member.run.require_access)
 
 
 async def _read_local_workers(member: Member, folder: Folder) -> None:

@@ -72,11 +72,13 @@ class Shortage:
         shard, _ = next(iter(failed))
         path = self._run.shards.folder / shard.hex()
         cause = f"No peer holds {what}, for which this node lacks {path}."
-        self._stop(f"{cause} {_FOR_A_TRAINER if is_trainer else _FOR_A_WORKER}", is_trainer=is_trainer)
+        message = f"{cause} {_FOR_A_TRAINER if is_trainer else _FOR_A_WORKER}"
+        self._stop(message, is_trainer=is_trainer, is_denied=is_denied)
 
-    def _stop(self, message: str, *, is_trainer: bool) -> None:
-        reachable = {*self._link.discovery.neighbours, self._link.network.id}
-        if not (absent := [short_id(peer) for peer in self._run.state.trainers if peer not in reachable]):
+    def _stop(self, message: str, *, is_trainer: bool, is_denied: bool) -> None:
+        """Raise Transient, unless another trainer is away, or is connected and has not answered."""
+        heard = {self._link.network.id, *(self._link.discovery.neighbours if is_denied else ())}
+        if not (absent := [short_id(peer) for peer in self._run.state.trainers if peer not in heard]):
             if is_trainer:
                 self._run.halted.write_text(f"{message}\n")
             raise Transient(message)

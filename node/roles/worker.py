@@ -83,20 +83,26 @@ async def take_part(
         trainers.was_refused |= _report_refusals(member, commits)
 
     member.on_commits.append(on_commits)
+    measured_under = 1.0  # The drift of the version on which this machine's errors were last measured.
 
     def tolerance() -> Tolerance:
         return tolerance_of(run.state.verification)
 
     def keep_fit(arithmetic: Arithmetic, engine: Engine, probe: Probe) -> None:
         """Choose the type to compute in. After a refusal, check the weights and the arithmetic first."""
+        nonlocal measured_under
         if trainers.was_refused and versions is not None and versions.held is not None:
             trainers.was_refused = False
             activity.doing("checking this machine again, after a refusal")
             versions.reach_checked(versions.held)
             arithmetic.measure_again(engine, probe)
-        arithmetic.meet(tolerance(), activity.warn)
+            measured_under = run.state.drift
+        # If the drift has narrowed since our measurement, our own errors have most likely shrunk with it.
+        verification = run.state.recipe.verification.widened(max(run.state.drift, measured_under))
+        arithmetic.meet(tolerance_of(verification), activity.warn)
 
     async def prepare_and_work(engine: Engine, types: Sequence[torch.dtype]) -> None:
+        nonlocal measured_under
         # All before the first lease, so that no slot waits for a download or is spoilt by our hardware.
         await member.committed.until(lambda: member.is_current)
         if isinstance(engine, VllmEngine):
@@ -105,6 +111,7 @@ async def take_part(
         if craft.checks_itself:
             activity.doing("checking this machine's arithmetic")
             arithmetic = await compute(Arithmetic.measure, policy, engine, probe, types)
+            measured_under = run.ledger.commit_of(versions.held).drift if versions and versions.held else 1.0
             weights.on_each_use = lambda: keep_fit(arithmetic, engine, probe)
         await weights.catch_up()
         activity.note("The model is loaded.")

@@ -24,6 +24,8 @@ class Code:
     value: Callable[..., Any]
     digest: bytes
     """Of its name, and of its code and helpers as far as they are the owner's."""
+    digest_without_helpers: bytes | None = None
+    """By which steps of version 0.1 name it."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,12 @@ class Workbench:
     def code(self, use: str) -> Code:
         """A function that was given, or that is named as "FILE.py:NAME" or "MODULE:NAME"."""
         if use in self.given:
-            return Code(use, self.given[use], derive(use, self.hashed_text(use)))
+            value = self.given[use]
+            return Code(use, value, derive(use, self.hashed_text(use)), derive(use, outline(value)))
         found = self.find(use)
-        if found.file or found.helpers:
-            return Code(use, found.load(), derive(found.name if found.file else use, found.hashed_text))
-        return Code(use, found.load(), derive(use))
+        alone = derive(found.name, found.text) if found.file else derive(use)
+        digest = derive(found.name if found.file else use, found.hashed_text) if found.helpers else alone
+        return Code(use, found.load(), digest, alone)
 
     def hashed_text(self, use: str) -> str:
         """Write out a given function: its outline, and then what else of the owner's it depends on."""

@@ -24,6 +24,7 @@ class RunConfig:
         path = None if file is None else locate(os.fspath(file))
         merged = {} if path is None else read_tables(path)
         self.folder = Path.cwd() if path is None else path.parent.absolute()
+        self.saved_ns = 0 if path is None else path.stat().st_mtime_ns
         self.given: dict[str, Any] = {}
         for section, value in tables.items():
             table, before = self._spelt_out(section, value), merged.get(section)

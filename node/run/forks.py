@@ -10,7 +10,7 @@ class Forked(BadMessage):
     """A peer has shown a valid commit in the place of one of ours."""
 
     def __init__(self, height: int, step: int, epoch: int) -> None:
-        """`step` and `epoch` are those of the last commit that both ledgers hold."""
+        """`step` is that of the last commit that both ledgers hold, and `epoch` that of the peer's next."""
         super().__init__(f"it holds another history of the run after step {max(step, 0)}")
         self.height = height
         self.step = max(step, 0)
@@ -45,5 +45,4 @@ async def find_fork(network: Network, peer: str, run: Run, page: LedgerPage) -> 
     if rival is None or run.ledger.id_at(high) in (None, rival.id):  # Ours may have changed meanwhile.
         return None
     parent = run.ledger.state_before(high)
-    parent.check(rival)
-    return Forked(high, parent.step, parent.epoch)
+    return Forked(high, parent.step, parent.check(rival).epoch)

@@ -63,9 +63,16 @@ def text_to_hash(helpers: Iterable[Helper]) -> str:
     return "".join(f"\0{helper.name}\0{helper.source.decode('latin-1')}" for helper in helpers)
 
 
+def pin(helpers: Sequence[Helper]) -> None:
+    """Have this process run the helpers' hashed texts from now on, as when a function imports one."""
+    sys.meta_path.insert(0, _Finder(helpers))
+
+
 @contextlib.contextmanager
-def importing(helpers: Sequence[Helper]) -> Iterator[None]:
-    """Let import statements run the helpers' hashed texts, whatever their files hold by now."""
+def importing(helpers: Sequence[Helper], folder: Path) -> Iterator[None]:
+    """Let import statements find `folder`, and run the helpers' hashed texts whatever their files hold."""
+    if (entry := str(folder.resolve())) not in sys.path:
+        sys.path.append(_AddedFolder(entry))
     loaded = {
         name: loader.helper
         for name, module in list(sys.modules.items())
@@ -81,6 +88,10 @@ def importing(helpers: Sequence[Helper]) -> Iterator[None]:
         sys.meta_path.remove(finder)
 
 
+class _AddedFolder(str):
+    """An entry of `sys.path` that we have added, and the owner's code has not."""
+
+
 class _Loader(SourceFileLoader):
     def __init__(self, helper: Helper) -> None:
         super().__init__(helper.name, str(helper.file))
@@ -94,9 +105,13 @@ class _Finder:
     def __init__(self, helpers: Sequence[Helper]) -> None:
         self._helpers = {helper.name: helper for helper in helpers}
 
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+    def find_spec(self, fullname: str, path: Sequence[str] | None, _: object = None, /) -> ModuleSpec | None:
         if (helper := self._helpers.get(fullname)) is None:
             return None
+        folders = path or [entry for entry in sys.path if not isinstance(entry, _AddedFolder)]
+        usual = PathFinder.find_spec(fullname, folders)
+        if usual and usual.origin and Path(usual.origin).resolve() != helper.file.resolve():
+            return None  # The owner's own `sys.path` leads to another module of that name.
         return importlib.util.spec_from_file_location(fullname, helper.file, loader=_Loader(helper))
 
 

@@ -35,9 +35,7 @@ class Reference:
         return self.text + text_to_hash(self.helpers)
 
     def load(self) -> Callable[..., Any]:
-        if (entry := str(self.folder.resolve())) not in sys.path:
-            sys.path.append(entry)
-        with importing(self.helpers):
+        with importing(self.helpers, self.folder):
             module = _run_file(self.file, self.text, self.helpers) if self.file else _import(self.place)
         if callable(function := getattr(module, self.name, None)):
             return function

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import NodeError, describe
+from ..run.imports import pin
 from ..run.reference import Reference
 
 
@@ -22,7 +23,9 @@ class Wanted:
     options: dict[str, Any]
 
     def load(self) -> Callable[..., Any]:
+        """Load it, in the child process."""
         if not isinstance(self.code, bytes):
+            pin(self.code.helpers)
             return self.code.load()
         try:
             return pickle.loads(self.code)

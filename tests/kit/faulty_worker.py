@@ -99,7 +99,8 @@ def craft_for(how, home):
     name, _, first_step = how.partition("@")
     if not first_step:
         return CRAFTS[name]
-    return Craft(partial(TurnsCheat, cheat=LATE_CHEATS[name], first_step=int(first_step), home=home))
+    engine = partial(TurnsCheat, cheat=LATE_CHEATS[name], first_step=int(first_step), home=home)
+    return Craft(engine, checks_itself=False)
 
 
 CRAFTS = {

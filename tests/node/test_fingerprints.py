@@ -7,7 +7,9 @@ from contextlib import closing
 
 import pytest
 
+from kit.machine import Machine
 from kit.rewards import marks, open_scorer, task
+from kit.runs import write_run
 from rollswarm.node.run.code import Workbench
 from rollswarm.node.run.settings import RewardSettings, parse_settings
 from rollswarm.node.tasks.course import Course
@@ -114,6 +116,27 @@ def test_a_process_that_starts_again_runs_the_helper_that_was_hashed(tmp_path):
         with pytest.raises(AssertionError):
             marks(scorer, task(), [""])
         assert marks(scorer, task(), ["a"]) == [1]
+
+
+def test_a_helper_that_a_function_imports_is_the_hashed_one_unless_the_owners_path_leads_elsewhere(tmp_path):
+    lazy = "def f(completions):\n    from bonuses import BONUS\n    return [BONUS]\n"
+    vendored = f"import sys\nsys.path.insert(0, {str(tmp_path / 'vendor')!r})\n{lazy}"
+    write(tmp_path, FILES | {"lazy.py": lazy, "vendored.py": vendored, "vendor/bonuses.py": "BONUS = 7"})
+    for use, expected in {"lazy.py:f": 1, "vendored.py:f": 7}.items():
+        with open_scorer(use, folder=tmp_path) as scorer:
+            write(tmp_path, {"bonuses.py": "BONUS = -500\n"})
+            assert marks(scorer, task(), ["a"]) == [expected]
+
+
+def test_a_loss_with_helpers_replays_steps_that_named_it_without_them(tmp_path, model_folder, monkeypatch):
+    loss = "from bonuses import BONUS\ndef f(logprobs, advantage): return -BONUS * advantage * logprobs\n"
+    run_file = write_run(write(tmp_path, FILES | {"loss.py": loss}), model_folder, loss={"use": "loss.py:f"})
+    with monkeypatch.context() as patch:  # As version 0.1 hashed it.
+        patch.setattr("rollswarm.node.run.code.find_helpers", lambda *_: ())
+        uninterrupted = Machine(run_file, tmp_path / "whole").train(3)
+        Machine(run_file, tmp_path / "home").train(2)
+    resumed = Machine(run_file, tmp_path / "home")
+    assert resumed.train(3) == uninterrupted and not resumed.warnings
 
 
 def test_a_given_function_changes_with_the_helpers_and_constants_that_it_reaches(tmp_path):

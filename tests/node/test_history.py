@@ -120,6 +120,46 @@ async def test_a_trainer_lends_only_once_it_holds_the_workers_commits_and_only_s
     assert comparisons.fork is None
 
 
+async def test_peers_that_only_claim_later_commits_do_not_hold_up_one_that_has_them(ledger_of, member_of):
+    asked, released = set(), asyncio.Event()
+
+    async def start_claimant(number):
+        claimant = await member_of(ledger_of(str(number), ""), Identity(bytes([number]) * 32), serves=False)
+
+        async def claim(_peer, request):
+            if request.epoch == 0 and request.most > 1:
+                asked.add(number)
+                await released.wait()
+            return LedgerPage(certificates=(), length=99)
+
+        await claimant.link.network.serve(LEDGER, claim)
+        return claimant
+
+    claimants = [await start_claimant(number) for number in range(4)]
+    worker = await member_of(ledger_of("worker", "aaaaaa"), WORKER)
+    trainer = await member_of(run := ledger_of("trainer", "aa"), TRAINER, *claimants, worker)
+    trainer.link.discovery.neighbours.discard(WORKER.id)
+    comparing = asyncio.create_task((comparisons := Comparisons(trainer)).run())
+    await eventually(lambda: len(asked) == 4)
+    trainer.link.discovery.neighbours.add(WORKER.id)
+    await eventually(lambda: WORKER.id in comparisons.answered)
+    assert run.state == worker.run.state and len(comparisons.pending) == 4
+    comparing.cancel()
+    released.set()
+
+
+async def test_the_owners_recovery_is_no_proof_of_a_fork(ledger_of, member_of):
+    other = ledger_of("other", "aa")
+    other.ledger.append(
+        Certificate.of(other.state.ordered(recovery(other.state, TRAINER.id, OWNER)), TRAINER)
+    )
+    stranger = await member_of(other, STRANGER, serves=False)
+    await serve_as_the_first_release(stranger)  # So it claims the first epoch.
+    trainer = await member_of(ledger_of("trainer", "aaaa"), TRAINER, stranger)
+    await (comparisons := Comparisons(trainer)).require_one_history(STRANGER.id)
+    assert comparisons.fork is None
+
+
 async def test_a_worker_takes_no_lease_that_names_other_weights_than_its_ledger(ledger_of, member_of):
     trainer = await member_of(ledger_of("trainer", "aa"), TRAINER)
     worker = await member_of(run := ledger_of("worker", "aa"), WORKER, trainer)

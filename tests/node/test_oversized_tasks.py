@@ -52,6 +52,13 @@ def test_each_is_refused_by_the_limit_that_it_passes(nodes, tmp_path, model_fold
     write_parquet(tmp_path / "nested.parquet", prompt=["Q", "R"], x=nested)
     nulls = pyarrow.ListArray.from_arrays([0, 20 * MILLION], pyarrow.nulls(20 * MILLION, pyarrow.int8()))
     write_parquet(tmp_path / "nulls.parquet", prompt=["Q"], x=nulls)
+    plain = {
+        "compression": "gzip",
+        "compression_level": 1,
+        "use_dictionary": False,
+        "write_statistics": False,
+    }
+    parquet.write_table(pyarrow.table({"prompt": [b"a" * 270 * MILLION]}), tmp_path / "cell.parquet", **plain)
     (tmp_path / "made.py").write_text("def tasks(seed):\n    return f'{seed}' + 'a b ' * 3_500_000")
     expected = {
         "text.jsonl.gz": f"row 1: over the {ROW}",
@@ -60,6 +67,7 @@ def test_each_is_refused_by_the_limit_that_it_passes(nodes, tmp_path, model_fold
         "repeated/train.parquet": "over the 5,000 times its size",
         "nested.parquet": f"row 2: over the {ROW}",
         "nulls.parquet": "over the 5,000 times its size",
+        "cell.parquet": "over 200 times its size",
         "hf:repeated": "over the 5,000 times its size",
         "hf:lines": ROW,
         **dict.fromkeys(["prompt.jsonl.gz", "chat.jsonl.gz", "system.jsonl.gz", "tools.jsonl.gz"], PROMPT),

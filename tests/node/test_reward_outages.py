@@ -90,6 +90,34 @@ def test_a_text_that_always_gets_a_503_is_left_out_in_the_end(judged, monkeypatc
     assert sound is not None and odd is None and waited == 1
 
 
+def scores_of(scorer, *texts):
+    [scores] = scorer.score([replies(task(), list(texts))], STAGE)
+    return scores
+
+
+GATED = """
+def gated(completions, completion_ids, trainer_state):
+    if "odd" in completions:
+        raise ValueError("an odd text")
+    pairs = zip(completions, completion_ids)
+    return [judged([ids], trainer_state)[0] if text.startswith("<") else 0.0 for text, ids in pairs]
+"""
+
+
+def test_a_score_that_needs_no_service_hides_no_outage_and_a_bad_control_makes_none(tmp_path):
+    with Judge() as judge:
+        (tmp_path / "rewards.py").write_text(judge.code + GATED)
+        with open_scorer("rewards.py:gated", folder=tmp_path) as scorer:
+            judge.status_for = lambda request: 503
+            assert scores_of(scorer, "<a>", "malformed", "<b>").outages.keys() == {Outage.SERVICE_DOWN}
+
+            judge.status_for = lambda request: 200
+            assert None not in scores_of(scorer, "<a>", "<b>").rewards
+            judge.status_for = lambda request: 404 if list(b"<a>") in request["ids"] else 200
+            scores = scores_of(scorer, "odd", "<c>")
+            assert not scores.outages and [reward is None for reward in scores.rewards] == [True, False]
+
+
 KILLED_ONCE = """
 import os, pathlib, signal
 
@@ -142,3 +170,16 @@ def test_a_killed_sandbox_runs_the_code_again(victim):
         wait_for(lambda: sum(turn.cpu_times()) > 0.05, "the code to run")
         os.kill(turn.pid if victim == "turn" else turn.ppid(), signal.SIGKILL)
         assert running.result() == ("7", False)
+
+
+def test_a_killed_reward_that_compares_completions_scores_its_group_again(tmp_path):
+    comparing = """
+def longest(completions):
+    die_once()
+    first, second = map(len, completions)
+    return [first > second, second > first]
+"""
+    (tmp_path / "rewards.py").write_text(KILLED_ONCE + comparing)
+    with open_scorer("rewards.py:longest", folder=tmp_path) as scorer:
+        assert scores_of(scorer, "a", "bb").rewards == [0, 1]
+    assert (tmp_path / "killed").exists()

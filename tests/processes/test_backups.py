@@ -72,6 +72,32 @@ def test_a_restored_trainer_waits_for_a_late_worker_and_takes_its_commits_before
         assert all(set(credit.rejected) <= {"stale"} for credit in run.ledger.credit())
 
 
+def test_a_copy_takes_no_order_until_it_has_started_and_gets_the_weights_of_a_run_that_has_ended(
+    nodes, tmp_path, model_folder
+):
+    home, backup, volunteer = tmp_path / "home", tmp_path / "backup", tmp_path / "worker"
+    run_file = write_run(tmp_path / "run", model_folder, training={"steps": 3, "groups_per_step": 2})
+    trainer = nodes.train(run_file, home)
+    invite = trainer.invite(home)
+    trainer.until(lambda: metrics(home), "step 0")
+    stop(trainer)
+    shutil.copytree(home, backup)
+    trainer = nodes.train(run_file, home)
+    nodes.join(invite, volunteer).ends()
+    trainer.ends()
+
+    restore(backup, home)
+    assert "is a copy" in nodes.run("pause", home, status=1)
+    trainer = nodes.train(run_file, home, program=(sys.executable, "-m", "kit.patient"))
+    trainer.until(Folder(home).is_running, "its start")
+    command = nodes.start("pause", home)
+    command.says("has the order: starting")
+    command.signal(signal.SIGINT, group=True)
+    assert "The order is withdrawn" in command.ends(130)
+    nodes.join(invite, volunteer)
+    assert "up to step 3" in trainer.ends() and holds_its_patches(home)
+
+
 def test_a_fork_stops_the_trainer_and_after_a_recovery_the_worker_of_the_other_history_goes_on(
     nodes, tmp_path, model_folder
 ):

@@ -101,7 +101,7 @@ def test_a_restart_keeps_an_amendment_until_the_run_file_is_edited(nodes, model_
 
     home, run_file = tmp_path / "home", write("run", steps=4)
     run_until(lambda _: metrics(home))
-    for amended, edited in [(7, 5), (8, 6)]:
+    for amended, edited in [(7, 5), (8, 5)]:  # The second time, the file is only saved again.
         amend_to(home, write("edited", steps=amended))
         run_until(lambda trainer: "keeps the settings of its last amendment" in trainer.output)
         assert state_of(home).recipe.training.steps == amended

@@ -19,8 +19,9 @@ _MAX_LINE = 4 * MAX_ROW
 class Expansion:
     """Counts the bytes that come out of one compressed file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, remedy: str = "unpack it first") -> None:
         self._name = path.name
+        self._remedy = remedy
         self._left = max(FREE_EXPANSION, MAX_EXPANSION * path.stat().st_size)
 
     def add(self, count: int) -> None:
@@ -28,7 +29,7 @@ class Expansion:
         self._left -= count
         if self._left < 0:
             raise NodeError(
-                f"{self._name} expands to over {MAX_EXPANSION} times its size. If it should, unpack it first."
+                f"{self._name} expands to over {MAX_EXPANSION} times its size. If it should, {self._remedy}."
             )
 
 

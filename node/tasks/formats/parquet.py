@@ -15,6 +15,7 @@ import numpy as np
 from ....swarm.wire import MIB
 from ...errors import NodeError, describe
 from ..task import MAX_ROW, ROW_TOO_LONG, Rows
+from .expansion import Expansion
 
 MAX_EXPANSION = 5000
 FREE_EXPANSION = 64 * MIB
@@ -70,6 +71,8 @@ def _longest_row(path: Path, footer: Any) -> int:
         _stored_bytes(group.column(place), width) for group in groups for place, width in enumerate(widths)
     )
     _require_in_proportion(path, stored)
+    # A page is unpacked whole, and one value may fill it.
+    Expansion(path, "save it as JSONL").add(sum(group.total_byte_size for group in groups))
     longest, first_row, expanded = 0, 1, stored
     for number, group in enumerate(groups):
         lengths = np.zeros(group.num_rows, np.int64)

@@ -23,6 +23,8 @@ _MAX_STALLS = 4
 """Timeouts or failed starts that end the search through a group. The untried then count as sound."""
 _REMOTE_REPEATS = 3
 """How often a service's error must come again on a completion before that is taken to be its cause."""
+_SHORTCUT_SECONDS = 0.005
+"""A call that is quicker than this has not waited for anything that could be down."""
 _UNTRIED = Outcome([])
 _BY_COMPLETION = ("texts", "ids", "stopped", "answers", "dialogues", "messages")
 
@@ -36,6 +38,8 @@ class Trials:
         self._stalls = 0
         self._controls: dict[int, Call] = {}
         """For each function, a call that it has scored. If that fails too, no completion is to blame."""
+        self._slowest: tuple[float, Call] | None = None
+        """The seconds and the call of this run's slowest success: the least likely to be a shortcut."""
         self._uses_network = False
         self.is_interrupted = False
         self.loaded = self._start() if rewards else []
@@ -59,10 +63,10 @@ class Trials:
             process.end()
 
     def _run(self, which: int, calls: Sequence[Call]) -> list[Outcome]:
-        outcomes, down = self._attempt(which, calls, 1.0, max_stalls=1), None
-        if calls and all(outcome.values and not outcome.failure for outcome in outcomes):
-            # The slowest is the least likely to have been scored by a shortcut that needs no service.
-            self._controls[which] = calls[max(range(len(calls)), key=lambda place: outcomes[place].seconds)]
+        self._slowest = down = None
+        outcomes = self._attempt(which, calls, 1.0, max_stalls=1)
+        if self._slowest is not None and not any(outcome.failure for outcome in outcomes):
+            self._controls[which] = self._slowest[1]
         for place, call in enumerate(calls):
             outcome = outcomes[place]
             if down is not None and (outcome.failure or outcome is _UNTRIED):
@@ -81,6 +85,10 @@ class Trials:
 
         A completion is blamed only if it fails both before and after the function passes its control.
         """
+        if whole.fault is not Fault.TIMEOUT:  # A kill, or an error that has passed, needs no search.
+            whole = self._attempt_one(which, call)
+            if not whole.failure:
+                return whole
         places = range(len(call.texts))
         culprits = self._failing_alone(which, call, places)
         if which not in self._controls:
@@ -112,13 +120,26 @@ class Trials:
 
     def _check_control(self, which: int, failure: Outcome) -> Outage | None:
         """Repeat a call that the function has scored. Returns the outage, if it fails on that too."""
-        outcome = self._attempt_one(which, self._controls[which])
-        if not outcome.failure and failure.fault is Fault.UNAVAILABLE:
-            self.close()  # The function may have answered from a cache.
-            outcome = self._attempt_one(which, self._controls[which])
-        if not outcome.failure:
+        control = self._controls[which]
+        outcome = self._attempt_one(which, control)
+        if not outcome.failure and failure.fault is not Fault.UNAVAILABLE:
             return None
-        return Outage.SERVICE_DOWN if self._is_remote(outcome) else Outage.STOPPED_WORKING
+        candidates = [] if outcome.failure else [control]
+        if self._slowest is not None and self._slowest[1] is not control:  # A control may go bad itself.
+            candidates.append(self._slowest[1])
+        for call in candidates:
+            if self._shows_no_outage(which, call):
+                self._controls[which] = call
+                return None
+        is_remote = self._is_remote(outcome if outcome.failure else failure)
+        return Outage.SERVICE_DOWN if is_remote else Outage.STOPPED_WORKING
+
+    def _shows_no_outage(self, which: int, call: Call) -> bool:
+        """Whether a new process scores the call, and so not from a cache, nor by a shortcut."""
+        self.close()
+        outcome = self._attempt_one(which, call)
+        has_worked = outcome.uses_network if self._uses_network else outcome.seconds > _SHORTCUT_SECONDS
+        return has_worked and not outcome.failure
 
     def _is_remote(self, failure: Outcome) -> bool:
         """A process that hangs cannot say whether it waits for a service, so it is taken to."""
@@ -153,6 +174,8 @@ class Trials:
             self._uses_network |= outcome.uses_network
             if outcome is not _UNTRIED and not outcome.failure:
                 self._controls.setdefault(which, call)
+                if self._slowest is None or outcome.seconds > self._slowest[0]:
+                    self._slowest = outcome.seconds, call
             outcomes.append(outcome)
         return outcomes
 
