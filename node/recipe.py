@@ -69,8 +69,8 @@ class Training(Message):
     """Whether layers are always computed again in the backward pass, and not only when memory is short."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the training pass's products. Auto is bfloat16 on a GPU that has it, unless numerics are exact."""
-    keep_rollouts: Annotated[int, Field(ge=1, le=10**9)] = 1000
-    """For how many steps, at least, trainers keep and serve a step's signed rollouts."""
+    keep_rollouts: Annotated[int, Field(ge=1, le=10**9)] = 10**9
+    """For how many steps, at least, trainers keep and serve a step's signed rollouts. By default, for all."""
 
     def rate_at(self, step: int) -> float:
         """transformers' schedules, but for a warm-up that does not spend step 1 at a rate of 0."""

@@ -14,7 +14,7 @@ from ..run.settings import Settings
 from ..tasks.course import Course
 from .held_out import rewording_warning
 from .ordering import carry_out, owners_key
-from .owner import NO_ORDERS, amendment, differences
+from .owner import NO_ORDERS, amendment, differences, requested_recipe
 
 
 def amend(
@@ -30,7 +30,7 @@ def amend(
     def sign(run: Run) -> Signed:
         nonlocal changes
         require_known_settings(run)  # Or the amendment would unset them.
-        recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
+        recipe = requested_recipe(run, course)
         if not (changes := differences(run, settings.model.name, settings.lora, recipe)):
             raise NodeError("The run has those settings, tasks and rewards already.")
         if warning := rewording_warning(run, course):

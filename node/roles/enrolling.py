@@ -163,7 +163,7 @@ def open_chain(
 
 def _amendments(folder: Folder, run: Run, course: Course, activity: Activity) -> list[owner.Petition]:
     settings = course.settings
-    recipe = course.recipe(run.state.recipe.verification)
+    recipe = owner.requested_recipe(run, course)
     amendment = owner.amend(run, settings.model.name, settings.lora, recipe, folder.owner_key)
     for difference in amendment.differences if amendment else ():
         activity.note(f"Amending {difference}")

@@ -119,7 +119,7 @@ def _recipe_to_run(member: Member, folder: Folder, course: Course, saved_ns: int
     So a plain restart, as after a crash, does not undo `rollswarm amend`.
     """
     run, settings = member.run, course.settings
-    recipe = course.recipe(settings.verification.over(run.state.recipe.verification))
+    recipe = owner.requested_recipe(run, course)
     as_written = course.recipe(settings.verification.over(run.manifest.recipe.verification))
     digest = derive(repr(as_written.model_dump(exclude_defaults=True)), saved_ns).hex()
     if digest == folder.recall().run_file and not course.differences(run.state.recipe):

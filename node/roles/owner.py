@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...swarm.identity import Identity, check_peer_id
 from ...swarm.shards import ShardStore
@@ -17,6 +17,9 @@ from ..run.chain import RunState
 from ..run.folder import Folder, Run
 from ..run.manifest import Manifest, ModelFacts, Probe
 from ..run.settings import LoraSettings
+
+if TYPE_CHECKING:
+    from ..tasks.course import Course
 
 FIXED = (
     "mode",
@@ -32,6 +35,8 @@ FIXED = (
 """The settings that cannot be amended: the weights, their dither and the workers' arithmetic hang on them."""
 COMMON = ("tasks", "rewards", "sampling.", "eval.tasks")
 """Nor can these in a share run, whose learners must agree on them and follow no orders."""
+_FIRST_KEEP_ROLLOUTS = 1000
+"""The default of version 0.1, which its runs keep."""
 
 NO_ORDERS = (
     "A share run takes no orders, since each learner's model is its own. To change how one trains, "
@@ -77,6 +82,16 @@ def found(
     role = "learner" if recipe.share else "trainer"
     folder.remember(run=run.swarm.hex(), chain=swarm and run.id.hex(), role=role)
     return run
+
+
+def requested_recipe(run: Run, course: "Course") -> Recipe:
+    """Build the recipe that the owner's files ask of a run that exists already."""
+    current, training = run.state.recipe, course.settings.training
+    recipe = course.recipe(course.settings.verification.over(current.verification))
+    is_unset = "keep_rollouts" not in training.model_fields_set
+    if is_unset and current.training.keep_rollouts == _FIRST_KEEP_ROLLOUTS:
+        training = training.model_copy(update={"keep_rollouts": _FIRST_KEEP_ROLLOUTS})
+    return recipe.model_copy(update={"training": training})
 
 
 def amend(

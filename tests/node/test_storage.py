@@ -14,6 +14,7 @@ from rollswarm.node.learn import checkpoint, update
 from rollswarm.node.recipe import Training
 from rollswarm.node.records import Batch
 from rollswarm.node.report.activity import Activity
+from rollswarm.node.roles.owner import requested_recipe
 from rollswarm.node.rollouts.recheck import recheck_step
 from rollswarm.node.run.needs import parse_amount
 from rollswarm.swarm.errors import BadMessage
@@ -124,3 +125,10 @@ def test_the_stated_figure_is_corrected_once_a_step_is_larger_than_it_allowed_fo
     first, second = (parse_amount(re.search(r"store up to (\S+ \S+)", note.text)[1]) for note in notes)
     assert first < 200e6 and 1e9 < second < 2e9
     assert notes[1].text.startswith("Corrected at step 2")
+
+
+def test_a_new_run_keeps_every_rollout_and_one_of_the_first_release_its_last_thousand(tmp_path, model_folder):
+    new = Machine(write_run(tmp_path, model_folder, training={"steps": 10**9}), tmp_path / "new")
+    assert new.run.state.recipe.training.keep_rollouts == new.run.state.recipe.training.steps
+    old = Machine(write_run(tmp_path, model_folder, training={"keep_rollouts": 1000}), tmp_path / "old")
+    assert requested_recipe(old.run, new.subject.course).training.keep_rollouts == 1000

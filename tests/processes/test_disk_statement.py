@@ -24,7 +24,8 @@ def test_train_states_a_bound_on_its_folder_and_warns_of_a_plan_that_the_disk_ca
     assert disk_used(home) < bound < 3 * disk_used(home)
     assert output.index("will store") < output.index("step 1/6") and "may not hold" not in output
 
-    trainer = nodes.train(write_run(tmp_path, model, training=training | {"steps": 10**9}), home)
+    endless = training | {"steps": 10**9, "keep_rollouts": 1000}
+    trainer = nodes.train(write_run(tmp_path, model, training=endless), home)
     trainer.says("--max-disk")
     assert "The disk may not hold that" in trainer.output and "Rollouts are deleted after" in trainer.output
     assert stated(trainer.output)[0] > 10**9 * min(line["patch_bytes"] for line in metrics(home)[1:])
