@@ -220,7 +220,7 @@ class KeepGradient(Request):
 
     def carry_out(self, ours: Holdings) -> Kept:
         ours.gradients[self.number] = sums = ours.model.gradient()
-        length = total_norm([each for each in sums.values() if len(each)])
+        length = total_norm([tensor for tensor in sums.values() if len(tensor)])
         return Kept(names=tuple(sums), length=Values.of(torch.tensor(length)))
 
 

@@ -105,7 +105,7 @@ async def train(
                 )
             _invite_volunteers(link, run, recipe.access.private, activity)
             training = trainer.train(petitions, len(workers) * await_hands)
-            keeping = (crew.keep(*each, invite, leftovers) for each in enumerate(workers, 1))
+            keeping = (crew.keep(number, hand, invite, leftovers) for number, hand in enumerate(workers, 1))
             await supervise(training, _invite_again(link), *keeping)
 
         with run:

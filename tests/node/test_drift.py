@@ -62,8 +62,8 @@ def test_the_drift_is_carried_along_the_ledger_until_new_tolerances_are_set(tmp_
     machine = Machine(write_run(tmp_path, model_folder, sampling={"max_tokens": 200}), tmp_path / "home")
     run, key = machine.run, Identity.load(machine.folder.owner_key)
     jobs = drift_jobs(run.state, machine.job)
-    assert {row.limit for each in jobs for row in each.rows} == {200}
-    nonces = {each.nonce for each in [*jobs, *map(machine.job, plan(run.state, 1))]}
+    assert {row.limit for job in jobs for row in job.rows} == {200}
+    nonces = {job.nonce for job in [*jobs, *map(machine.job, plan(run.state, 1))]}
     assert len(nonces) == 16 + 6
 
     commit(run, drift=3.0)

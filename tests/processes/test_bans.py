@@ -47,6 +47,6 @@ def test_groups_in_flight_of_a_banned_worker_are_not_trained_on(nodes, tmp_path,
     *banned, last = peers
     with Folder(home).current_run() as run:
         batch = Batch.decode(run.shards.read(run.ledger.commit_of(1).batch))
-        credit = {each.peer: (each.accepted, each.rejected) for each in run.ledger.credit()}
+        credit = {entry.peer: (entry.accepted, entry.rejected) for entry in run.ledger.credit()}
     assert [group.worker for group in batch.groups] == [last] * 2
     assert credit == {last: (2, {})} | dict.fromkeys(banned, (0, {"banned": 2}))

@@ -133,7 +133,7 @@ async def test_only_an_origins_own_word_shows_that_a_shard_is_not_held(holder, m
 
     async def failure(holders):
         with pytest.raises(Unreachable) as raised:
-            await fetcher.fetch([absent], [each.id for each in holders], [origin.id])
+            await fetcher.fetch([absent], [network.id for network in holders], [origin.id])
         return raised.type
 
     for _ in range(3 * seeding.MAX_SESSIONS_PER_PEER):

@@ -16,7 +16,7 @@ _BINARY = (
     *("and", "or", "xor", "lshift", "rshift"),
 )
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (getattr, setattr, isinstance, bool, len, iter, next, str, repr)},
+    **{call.__name__: call for call in (getattr, setattr, isinstance, bool, len, iter, next, str, repr)},
     **{
         name: getattr(operator, f"__{name}__")
         for name in ("call", "getitem", "setitem", "delitem", *_UNARY, *_BINARY)
