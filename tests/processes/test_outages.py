@@ -20,7 +20,7 @@ def test_a_run_waits_out_its_rewards_outages_and_equals_one_machine(nodes, model
 
     def status_for(request):
         requests[step := request["step"]] += 1
-        if step == 0 and requests[0] in range(2, 7):  # In the base model's evaluation.
+        if step == 0 and requests[0] > 1 and "Trying again" not in trainer.output:  # In the first evaluation.
             return 503
         if step == 2 and requests[2] == 1:
             os.kill(request["pid"], signal.SIGKILL)
