@@ -39,7 +39,7 @@ class Trials:
         self._controls: dict[int, Call] = {}
         """For each function, a call that it has scored. If that fails too, no completion is to blame."""
         self._slowest: tuple[float, Call] | None = None
-        """The seconds and the call of this run's slowest success: the least likely to be a shortcut."""
+        """The slowest success in this `run`, with its seconds: the least likely to be a shortcut."""
         self._uses_network = False
         self.is_interrupted = False
         self.loaded = self._start() if rewards else []
@@ -63,10 +63,11 @@ class Trials:
             process.end()
 
     def _run(self, which: int, calls: Sequence[Call]) -> list[Outcome]:
-        self._slowest = down = None
+        self._slowest = None
         outcomes = self._attempt(which, calls, 1.0, max_stalls=1)
         if self._slowest is not None and not any(outcome.failure for outcome in outcomes):
             self._controls[which] = self._slowest[1]
+        down: Outcome | None = None
         for place, call in enumerate(calls):
             outcome = outcomes[place]
             if down is not None and (outcome.failure or outcome is _UNTRIED):
