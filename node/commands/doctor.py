@@ -23,7 +23,7 @@ from ..peer.observer import PROGRESS_TIMEOUT
 from ..peer.options import Options
 from ..peer.resources import ADDRESS_NOTICE, describe_costs, resource_shortfall
 from ..policy.compute import Compute, available_cores
-from ..policy.loading import build_policy, go_offline, quiet_libraries
+from ..policy.loading import go_offline, model_shape, quiet_libraries
 from ..policy.memory import gpu_memory
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
@@ -185,7 +185,7 @@ def _check_run_fits(run: Run, home: Path, compute: Compute, options: Options) ->
             "run", "ok", f"A learner's memory and disk depend on its own model. {ADDRESS_NOTICE}"
         )
     try:
-        build_policy(run.manifest.model, torch.device("meta"))
+        model_shape(run.manifest.model)
     except NodeError as error:
         return Diagnosis("run", "problem", str(error))
     if reason := resource_shortfall(run, home, compute, options):

@@ -99,6 +99,9 @@ class ModelSettings(Message):
     name: NameOrPath
     """The Hugging Face Hub id or the local folder of a causal language model that transformers knows.
     Its weights must be in safetensors, and not quantized. TRL: `model`."""
+    revision: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    """The branch, tag or commit of the model on the Hub. If unset, it is the main branch as it stands when
+    the run is created. It cannot change after that. TRL: `model_revision`."""
 
 
 class CommonTaskSettings(Message):

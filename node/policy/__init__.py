@@ -9,6 +9,10 @@ versions. Start with `model`, then read `patch` and `versions`. Generation is in
 | `patch` | the patch format, and making, applying and undoing patches |
 | `versions` | moves one model in memory to any committed version |
 | `loading` | imports the owner's model, and rebuilds it safely from a run's manifest |
+| `placement` | gives a model's tensors memory on a device, and every peer the same RoPE frequencies |
+| `compact` | stores weights in bfloat16 while they compute in float32 |
+| `shape` | the sizes of a model that decide its memory |
+| `memory_plan` | the choices that trade memory against speed |
 | `rounding` | rounds a fine-tune to bfloat16 stochastically, so that small updates survive |
 | `tokenizer` | stores the tokenizer's files in one blob |
 | `privacy` | removes local paths from configs before they are published |

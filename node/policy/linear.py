@@ -24,6 +24,13 @@ def use_onednn_linear(model: nn.Module) -> None:
             module.__class__ = OneDnnLinear
 
 
+def float32_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return `inputs @ weight.T` by the faster kernel, without recording a gradient."""
+    if inputs.is_cpu and inputs.numel() and weight.numel() >= _MIN_WEIGHTS and _is_onednn_faster():
+        return _onednn_matmul(inputs, weight)
+    return inputs @ weight.T
+
+
 class OneDnnLinear(nn.Linear):
     """An `nn.Linear` that uses oneDNN for float32 on the CPU, and torch's default kernel otherwise."""
 
@@ -31,7 +38,8 @@ class OneDnnLinear(nn.Linear):
         """Map [..., in_features] to [..., out_features]."""
         weight = self.weight
         is_float32 = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if not (is_float32 and input.is_cpu and input.numel()):
+        is_plain = type(weight) is nn.Parameter  # A compact weight has its own product.
+        if not (is_float32 and is_plain and input.is_cpu and input.numel()):
             return super().forward(input)
         matmul = _OneDnnMatmul.apply if torch.is_grad_enabled() else _onednn_matmul
         output: Any = matmul(input, weight)

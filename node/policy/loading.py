@@ -17,7 +17,8 @@ import torch
 import transformers
 from huggingface_hub import constants, snapshot_download
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file, find_adapter_config_file
@@ -25,16 +26,19 @@ from transformers.utils import cached_file, find_adapter_config_file
 from ...swarm.broadcast.store import ShardStore
 from ...swarm.wire import derive
 from ..config.paths import locate
-from ..config.settings import LoraSettings
+from ..config.settings import LoraSettings, ModelSettings
 from ..errors import NodeError, TransientError, describe_error
 from ..recipe import Lora
 from ..run.manifest import Adapter, ModelInfo, folder_label
 from . import adapter
-from .memory import limit_memory_growth
+from .memory import is_out_of_memory, limit_memory_growth
+from .memory_plan import MemoryPlan
 from .model import Policy
+from .placement import allocate, parameters_on_meta_device, rope_frequencies, set_rope_frequencies
 from .privacy import without_path_settings
 from .rounding import is_light_fine_tune, round_stochastically
 from .saved_adapter import SavedAdapter
+from .shape import ModelShape
 from .tokenizer import pack_tokenizer
 
 # Limits on the model that an untrusted config may describe.
@@ -62,50 +66,43 @@ def import_model(
     report_progress: Callable[[str], object],
     lora: LoraSettings | None = None,
     seed: int = 0,
+    revision: str | None = None,
 ) -> ModelInfo:
     """Import the owner's model as version 0, and return its description for the run's manifest.
 
-    `name` is a folder or a hub id. The weights, rounded to bfloat16, and the tokenizer go into `shards`.
-    `seed` initializes a LoRA adapter.
+    `name` is a folder or a hub id, which may have a `revision`. The weights, rounded to bfloat16, and the
+    tokenizer go into `shards`. `seed` initializes a LoRA adapter.
     """
     folder = locate(name, relative_to)
-    source = str(folder) if folder.is_dir() else name
     saved_adapter = SavedAdapter.read(lora.init, relative_to) if lora and lora.init else None
     report_progress(f"loading {name}" if folder.is_dir() else f"getting {name} from the hub or its cache")
-    try:
-        policy = _read_pretrained(source)
-        is_rounded_stochastically = _keep_light_fine_tune(policy, source)
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except NodeError:
-        raise
-    except Exception as error:  # transformers raises a dozen kinds for a model that it cannot load.
-        is_hub_error = isinstance(error, OSError) and not folder.is_dir()
-        error_type = TransientError if is_hub_error else NodeError
-        raise error_type(
-            f'model.name: "{name}" cannot be loaded ({describe_error(error)}). Name a causal language model '
-            "with safetensors weights and a tokenizer, by its hub id or by a folder beside the run file."
-        ) from None
-    if not all(tensor.isfinite().all() for tensor in policy.tensors.values()):
+    with _reading_model(name, revision, folder) as source:
+        policy = _read_pretrained(source, revision=revision)
+        is_rounded_stochastically = _keep_light_fine_tune(policy, source, revision=revision)
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+        hub_commit = None if folder.is_dir() else _folder_of(source, revision).name
+    if not all(map(_is_finite, policy.tensors.values())):
         raise NodeError(f'model.name: "{name}" has weights that are not finite.')
+    report_progress("splitting the model into shards")
+    weights = shards.write(policy.serialize())
     if lora:
         trained_policy, adapter_facts = _with_adapter(policy, lora, saved_adapter, seed, shards)
     else:
         trained_policy = policy
         adapter_facts = None
-    report_progress("splitting the model into shards")
     generation: Any = policy.model.generation_config
     eos = generation.eos_token_id
     eos_ids = eos if isinstance(eos, list) else [eos]
     stop_ids = {*eos_ids, tokenizer.eos_token_id}
     label = folder_label(name) if folder.is_dir() else name
-    config = without_path_settings(policy.model.config.to_json_string(use_diff=False))
+    config = _published_config(policy.model.config)
     return ModelInfo(
         name=label,
         name_digest=None if label == name else derive(name),
-        config=json.dumps(_sanitize_config(json.loads(config))),
+        config=config,
         layout_hash=trained_policy.layout_hash(),
         policy_hash=trained_policy.hash(),
-        weights=shards.write(policy.serialize()),
+        weights=weights,
         tokenizer=shards.write([pack_tokenizer(tokenizer)]),
         stop_ids=tuple(sorted(stop for stop in stop_ids if stop is not None)),
         is_local=folder.is_dir(),
@@ -113,35 +110,83 @@ def import_model(
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
         generation=without_path_settings(generation.to_json_string(ignore_metadata=True)),
         is_rounded_stochastically=is_rounded_stochastically,
+        revision=revision,
+        hub_commit=hub_commit,
+        rope_frequencies=rope_frequencies(_instantiate(config, None)),
     )
 
 
-def build_policy(facts: ModelInfo, device: torch.device, dtype: torch.dtype = torch.float32) -> Policy:
-    """Build the architecture that a manifest describes, with its weights not yet loaded.
+def read_shape(model: ModelSettings, lora: LoraSettings | None, relative_to: Path) -> ModelShape:
+    """Return the shape of a run file's model. Of a model on the hub, only the config is downloaded."""
+    with _reading_model(model.name, model.revision, locate(model.name, relative_to)) as source:
+        _refuse_adapter(source, model.revision)
+        config = AutoConfig.from_pretrained(source, revision=model.revision, trust_remote_code=False)
+        with torch.device("meta"):
+            built = _instantiate(_published_config(config), None)
+    if lora:
+        saved = SavedAdapter.read(lora.init, relative_to) if lora.init else None
+        with torch.device("meta"):
+            adapter.attach(built, _adapter_settings(lora, saved, built))
+    return ModelShape.of(built)
 
-    The config may be untrusted, so the model is first built and checked on the meta device.
+
+def model_shape(facts: ModelInfo) -> ModelShape:
+    """Return the shape of the model that a manifest describes, or raise NodeError if it cannot be built.
+
+    The config may be untrusted, so it is built on the meta device, within limits, and then checked.
     """
     lora = facts.adapter.lora if facts.adapter else None
     base_size = facts.base.size if facts.base else 0
     expected_layout = (facts.layout_hash, facts.start.size, base_size)
-    try:
+    with _building_model():
         if lora:
             import peft  # noqa: F401 (imported here so that it does not count against the limits below)
         with limit_memory_growth(_MAX_META_BUILD_BYTES), _limit_module_count(), torch.device("meta"):
-            meta_policy = _instantiate(facts.config, lora, dtype)
+            meta_policy = Policy(_instantiate(facts.config, lora))
         # Checked before any memory is spent, so that a config cannot ask for more than the weights.
         if (meta_policy.layout_hash(), meta_policy.size, meta_policy.base_size) != expected_layout:
             raise ValueError("its tensors are not those that the manifest describes")
         buffer_bytes = sum(buffer.nbytes for buffer in meta_policy.model.buffers())
         if buffer_bytes > facts.weights.size + _MAX_EXTRA_BUFFER_BYTES:
             raise ValueError("its buffers are far larger than its weights")
-        with device:
-            return _instantiate(facts.config, lora, dtype)
+        return meta_policy.shape
+
+
+def build_without_memory(facts: ModelInfo) -> PreTrainedModel:
+    """Build a manifest's model in float32, with meta parameters, and buffers on the CPU."""
+    model_shape(facts)
+    with _building_model():
+        model = _instantiate(facts.config, facts.adapter.lora if facts.adapter else None)
+        set_rope_frequencies(model, facts.rope_frequencies)
+    return model
+
+
+def build_policy(
+    facts: ModelInfo,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    plan: MemoryPlan = MemoryPlan(),  # noqa: B008 (frozen)
+) -> Policy:
+    """Build the policy that a manifest describes, to compute in `dtype`. Its weights are not yet loaded."""
+    model = build_without_memory(facts)
+    adapter_weights = set(adapter.lora_weights(model).values())
+    stores_bfloat16 = plan.compact or dtype == torch.bfloat16
+    try:
+        allocate(
+            model,
+            device,
+            lambda weight: stores_bfloat16 and weight.ndim > 1 and weight not in adapter_weights,
+        )
     except Exception as error:
-        raise NodeError(
-            f"The run's model cannot be built with transformers {transformers.__version__} "
-            f"({describe_error(error)}). The owner's version of transformers may be needed."
+        if not is_out_of_memory(error):
+            raise
+        raise TransientError(
+            f"The model's weights do not fit in the memory that is free on {device}. Close other programs "
+            "that use it, or name another --device."
         ) from None
+    policy = Policy(model, plan)
+    policy.cast(dtype)
+    return policy
 
 
 def load_initial_weights(policy: Policy, facts: ModelInfo, shards: ShardStore) -> None:
@@ -157,8 +202,8 @@ def import_from_hub_cache(facts: ModelInfo, shards: ShardStore) -> None:
     That saves downloading them from peers. It never goes online.
     """
     try:
-        build_policy(facts, torch.device("meta"))  # Refuses a config that is larger than its weights.
-        snapshot = _cached_snapshot(facts.name)
+        model_shape(facts)  # Refuses a config that is larger than its weights.
+        snapshot = _cached_snapshot(facts)
         cached = _read_pretrained(snapshot, config=_parse_config(facts.config))
         if facts.is_rounded_stochastically:
             _keep_light_fine_tune(cached, snapshot, config=_parse_config(facts.config))
@@ -170,17 +215,56 @@ def import_from_hub_cache(facts: ModelInfo, shards: ShardStore) -> None:
         shards.write(cached.serialize())
 
 
-def _cached_snapshot(name: str) -> str:
-    return snapshot_download(name, local_files_only=True, allow_patterns=["*.safetensors"])
+def _cached_snapshot(facts: ModelInfo) -> str:
+    revision = facts.hub_commit
+    return snapshot_download(
+        facts.name, revision=revision, local_files_only=True, allow_patterns=["*.safetensors"]
+    )
 
 
-def _read_pretrained(source: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> Policy:
-    """Load a model with `from_pretrained`. Refuse an adapter, a quantized model and an incomplete one."""
-    if find_adapter_config_file(source) is not None:
+@contextmanager
+def _reading_model(name: str, revision: str | None, folder: Path) -> Iterator[str]:
+    """Give the folder or the hub id to read a run file's model from, and explain any error in the block."""
+    if revision and folder.is_dir():
+        raise NodeError(f'model.revision is for a model on the hub, and "{name}" is a folder. Remove it.')
+    try:
+        yield str(folder) if folder.is_dir() else name
+    except NodeError:
+        raise
+    except Exception as error:  # transformers raises a dozen kinds for a model that it cannot load.
+        is_hub_error = isinstance(error, OSError) and not folder.is_dir()
+        error_type = TransientError if is_hub_error else NodeError
+        at_revision = f' at model.revision "{revision}"' if revision else ""
+        raise error_type(
+            f'model.name: "{name}" cannot be loaded{at_revision} ({describe_error(error)}). Name a causal '
+            "language model with safetensors weights and a tokenizer, by its hub id or by a folder beside "
+            "the run file."
+        ) from None
+
+
+@contextmanager
+def _building_model() -> Iterator[None]:
+    """Explain any error in the block as a manifest's model that this machine cannot build."""
+    try:
+        yield
+    except Exception as error:
+        raise NodeError(
+            f"The run's model cannot be built with transformers {transformers.__version__} "
+            f"({describe_error(error)}). The owner's version of transformers may be needed."
+        ) from None
+
+
+def _refuse_adapter(source: str, revision: str | None) -> None:
+    if find_adapter_config_file(source, revision=revision) is not None:
         raise NodeError(
             f"model.name: {source} is a peft adapter, not a whole model. To continue from it, name its base "
             "model there, and the adapter as lora.init."
         )
+
+
+def _read_pretrained(source: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> Policy:
+    """Load a model with `from_pretrained`. Refuse an adapter, a quantized model and an incomplete one."""
+    _refuse_adapter(source, options.get("revision"))
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         source,
         dtype=dtype,
@@ -200,7 +284,7 @@ def _read_pretrained(source: str, dtype: torch.dtype = torch.bfloat16, **options
 @torch.no_grad()
 def _keep_light_fine_tune(policy: Policy, source: str, **options: Any) -> bool:
     """Round stochastically each tensor that is a light fine-tune (see `rounding`). Return whether any is."""
-    folder = Path(str(cached_file(source, "config.json", local_files_only=True))).parent
+    folder = _folder_of(source, options.get("revision"))
     if not any(map(_holds_a_light_fine_tune, folder.glob("*.safetensors"))):
         return False
     unrounded = _read_pretrained(source, torch.float32, **options).tensors
@@ -208,6 +292,16 @@ def _keep_light_fine_tune(policy: Policy, source: str, **options: Any) -> bool:
     for name in fine_tuned:
         policy.tensors[name].copy_(round_stochastically(unrounded[name], name))
     return bool(fine_tuned)
+
+
+def _folder_of(source: str, revision: str | None) -> Path:
+    """Return the folder of a model that has been loaded. In the hub's cache, it is named for its commit."""
+    return Path(str(cached_file(source, "config.json", revision=revision, local_files_only=True))).parent
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Return whether all values are finite, without allocating a tensor as large."""
+    return not tensor.numel() or all(bound.isfinite() for bound in tensor.aminmax())
 
 
 def _holds_a_light_fine_tune(path: Path) -> bool:
@@ -225,10 +319,7 @@ def _with_adapter(
 
     The two policies share one model, but the `tensors` of `base` remain the base model's.
     """
-    if saved:
-        lora = saved.resolve_settings(settings, base.model)
-    else:
-        lora = Lora(**settings.model_dump(exclude={"init"}))
+    lora = _adapter_settings(settings, saved, base.model)
     adapter.attach(base.model, lora)
     adapter.initialize(base.model, seed)
     if saved:
@@ -238,6 +329,10 @@ def _with_adapter(
     adapted.base_hash = base_hash
     start = shards.write(adapted.serialize())
     return adapted, Adapter(lora=lora, base_hash=base_hash, start=start, init=settings.init_fingerprint)
+
+
+def _adapter_settings(settings: LoraSettings, saved: SavedAdapter | None, base: PreTrainedModel) -> Lora:
+    return saved.resolve_settings(settings, base) if saved else Lora(**settings.model_dump(exclude={"init"}))
 
 
 @contextmanager
@@ -253,13 +348,23 @@ def _limit_module_count() -> Iterator[None]:
         yield
 
 
-def _instantiate(config: str, lora: Lora | None, dtype: torch.dtype) -> Policy:
-    with no_init_weights():
-        model = AutoModelForCausalLM.from_config(_parse_config(config), dtype=dtype, trust_remote_code=False)
+def _instantiate(config: str, lora: Lora | None) -> PreTrainedModel:
+    """Build a model in float32, with its parameters on the meta device."""
+    with no_init_weights(), parameters_on_meta_device():
+        model = AutoModelForCausalLM.from_config(
+            _parse_config(config), dtype=torch.float32, trust_remote_code=False
+        )
     model.tie_weights()
     if lora:
         adapter.attach(model, lora)
-    return Policy(model)
+    return model
+
+
+def _published_config(config: PreTrainedConfig) -> str:
+    """Return a config as a manifest holds it: JSON, with no local path and no unsafe key."""
+    return json.dumps(
+        _sanitize_config(json.loads(without_path_settings(config.to_json_string(use_diff=False))))
+    )
 
 
 def _parse_config(text: str) -> PreTrainedConfig:

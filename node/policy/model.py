@@ -8,6 +8,7 @@ import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,22 +20,29 @@ from ..recipe import MAX_SEQUENCE
 from ..records import Job, unpack_ids
 from . import adapter
 from .bfloat16 import fast_cpu_bfloat16
+from .compact import CompactWeight, stored
 from .linear import use_onednn_linear
-from .patch import Patcher, to_bits, write_patch
+from .memory_plan import MemoryPlan
+from .patch import Patcher, PieceReader, to_bits, write_patch
+from .placement import compact_view, replace_parameters
+from .shape import ModelShape
 from .timers import Timers
 
 _HASH_CHUNK_SIZE = 1 << 18
 """How many values are hashed at once on the CPU. So few stay in cache between rounding and hashing."""
+_TRANSFER_CHUNK_SIZE = 1 << 23
+"""How many values are loaded or serialized at once. One embedding matrix may take over a gigabyte."""
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
 
 
 class Policy:
     """A causal language model, with or without a LoRA adapter, that holds one version of a run's weights."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, plan: MemoryPlan = MemoryPlan()) -> None:  # noqa: B008
         # Dropout stays off in training too: verifying a proof and replaying a step both need determinism.
         self.model = model.eval()
         use_onednn_linear(model)
+        self.plan = plan
         self.timers = Timers()
         self.device = model.device
         self.config = model.config.get_text_config()
@@ -50,8 +58,16 @@ class Policy:
         """The hash of `base` as it was loaded, or None until it has been."""
         self.precision = torch.float32 if self.has_adapter else torch.bfloat16
         """The dtype in which `tensors` are published, whichever dtype the model computes in."""
+        self._compact_names = {
+            name for name, tensor in self._model_tensors.items() if isinstance(tensor, CompactWeight)
+        }
         self._patcher = Patcher(list(self.tensors.values()), self.precision)
         self._forward_parameters = inspect.signature(model.forward).parameters
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        """The sizes that decide how much memory the model takes."""
+        return ModelShape.of(self.model)
 
     @property
     def vocab_size(self) -> int:
@@ -93,9 +109,22 @@ class Policy:
         return True
 
     def cast(self, dtype: torch.dtype) -> None:
-        """Switch the dtype that the model computes in. No value changes, since an adapter stays float32."""
-        for tensor in self._model_tensors.values():
-            tensor.data = tensor.data.to(dtype)
+        """Switch the dtype that the model computes in. No value changes, since an adapter stays float32.
+
+        A compact weight keeps its memory, so a model that fits in one dtype fits in the other.
+        """
+        tensors = self._model_tensors
+        views: dict[Tensor, Tensor] = {}
+        for name, tensor in tensors.items():
+            if tensor.dtype == dtype:
+                continue
+            if name in self._compact_names:
+                views[tensor] = compact_view(tensor, dtype)
+            else:
+                tensor.data = tensor.data.to(dtype)
+        if views:
+            replace_parameters(self.model, lambda parameter: views.get(parameter, parameter))
+            tensors.update(_distinct_tensors(self.model, adapter.lora_weights(self.model).values()))
 
     @contextmanager
     def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
@@ -141,8 +170,10 @@ class Policy:
             return _hash_tensors(self.base_hash or b"", self.tensors.values(), self.precision)
 
     def serialize(self) -> Iterator[bytes]:
-        """Yield the raw bytes of each published tensor, in name order."""
-        return (self.published_bits(tensor).cpu().numpy().tobytes() for tensor in self.tensors.values())
+        """Yield the raw bytes of the published tensors, in name order."""
+        for tensor in self.tensors.values():
+            for chunk in stored(tensor).reshape(-1).split(_TRANSFER_CHUNK_SIZE):
+                yield self.published_bits(chunk).cpu().numpy().tobytes()
 
     def load(self, pieces: Iterable[bytes]) -> None:
         """Load a version from the bytes that `serialize` gave. They may come in pieces of any size."""
@@ -180,33 +211,34 @@ class Policy:
 def _hash_tensors(prefix: bytes, tensors: Iterable[Tensor], precision: torch.dtype) -> bytes:
     digest = hashlib.sha256(prefix)
     for tensor in tensors:
-        chunks = tensor.detach().reshape(-1).split(_HASH_CHUNK_SIZE) if tensor.is_cpu else [tensor]
-        for chunk in chunks:
+        for chunk in (
+            stored(tensor).reshape(-1).split(_HASH_CHUNK_SIZE if tensor.is_cpu else _TRANSFER_CHUNK_SIZE)
+        ):
             digest.update(to_bits(chunk, precision).cpu().numpy().data)
     return digest.digest()
 
 
 @torch.no_grad()
 def _load_tensors(tensors: dict[str, Tensor], precision: torch.dtype, pieces: Iterable[bytes]) -> None:
-    for tensor, bits in split_serialized(tensors, precision, pieces):
-        tensor.copy_(bits.view(precision).view(tensor.shape))
+    reader = PieceReader(pieces)
+    for tensor in tensors.values():
+        for chunk in stored(tensor).view(-1).split(_TRANSFER_CHUNK_SIZE):
+            chunk.copy_(_read_values(reader, chunk.numel(), precision))
+
+
+def _read_values(reader: PieceReader, count: int, precision: torch.dtype) -> Tensor:
+    if not count:  # frombuffer refuses an empty buffer.
+        return torch.empty(0, dtype=precision)
+    return torch.frombuffer(reader.read(precision.itemsize * count), dtype=precision, count=count)
 
 
 def split_serialized(
     tensors: dict[str, Tensor], precision: torch.dtype, pieces: Iterable[bytes]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Split a serialized version by tensor. Yield each of `tensors` with its bits there, as flat int16."""
-    pieces = iter(pieces)
-    pending = bytearray()
+    reader = PieceReader(pieces)
     for tensor in tensors.values():
-        size = precision.itemsize * tensor.numel()
-        while len(pending) < size:
-            pending += next(pieces)
-        if size:
-            yield tensor, torch.frombuffer(pending[:size], dtype=torch.int16)
-        else:  # frombuffer refuses an empty buffer.
-            yield tensor, to_bits(tensor)
-        del pending[:size]
+        yield tensor, _read_values(reader, tensor.numel(), precision).view(torch.int16)
 
 
 def _distinct_tensors(model: PreTrainedModel, lora_weights: Iterable[Tensor]) -> dict[str, Tensor]:

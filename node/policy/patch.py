@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...swarm.errors import BadMessage
+from .compact import stored
 
 MAGIC = b"rollswarm patch 1\n"
 
@@ -53,21 +54,21 @@ class TensorDelta:
         return cls(positions, after[positions] - before[positions])
 
 
-class _PieceReader:
+class PieceReader:
     """A reader of a byte stream that comes in pieces of any size."""
 
     def __init__(self, pieces: Iterable[bytes]) -> None:
         self._pieces = iter(pieces)
         self._pending = bytearray()
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytearray:
         """Return the next `size` bytes, or fewer at the end of the stream."""
         while len(self._pending) < size:
             piece = next(self._pieces, None)
             if piece is None:
                 break
             self._pending += piece
-        data = bytes(self._pending[:size])
+        data = self._pending[:size]
         del self._pending[:size]
         return data
 
@@ -96,7 +97,7 @@ def read_patch(pieces: Iterable[bytes], sizes: Sequence[int]) -> Iterator[Tensor
 
     The patch may be untrusted: a malformed one raises BadMessage, and `sizes` bounds what is allocated.
     """
-    reader = _PieceReader(pieces)
+    reader = PieceReader(pieces)
     if reader.read(len(MAGIC)) != MAGIC:
         raise BadMessage("malformed patch: it is not of format 1. Upgrading rollswarm may help")
     yield from (_read_section(reader, size) for size in sizes)
@@ -108,7 +109,7 @@ def _byte_planes(values: NDArray[np.unsignedinteger]) -> Iterator[bytes]:
     return (plane.tobytes() for plane in values.view(np.uint8).reshape(len(values), -1).T)
 
 
-def _read_section(reader: _PieceReader, size: int) -> TensorDelta:
+def _read_section(reader: PieceReader, size: int) -> TensorDelta:
     count = _read_length(reader)
     if count > size:
         raise BadMessage(f"malformed patch: {count} changes to a tensor of {size} values")
@@ -123,7 +124,7 @@ def _read_section(reader: _PieceReader, size: int) -> TensorDelta:
     return TensorDelta(positions, differences)
 
 
-def _read_planes(reader: _PieceReader, count: int, width: int) -> NDArray[np.uint8]:
+def _read_planes(reader: PieceReader, count: int, width: int) -> NDArray[np.uint8]:
     """Read the byte planes of `count` values of `width` bytes each, as [count, width]."""
     planes = []
     for _ in range(width):
@@ -138,7 +139,7 @@ def _read_planes(reader: _PieceReader, count: int, width: int) -> NDArray[np.uin
     return np.stack(planes, axis=1)
 
 
-def _read_length(reader: _PieceReader) -> int:
+def _read_length(reader: PieceReader) -> int:
     data = reader.read(_LENGTH_BYTES)
     if len(data) < _LENGTH_BYTES:
         raise BadMessage("malformed patch: it is truncated")
@@ -162,14 +163,14 @@ class Patcher:
     def update(self, new_bits: Iterable[Tensor], hash_prefix: bytes) -> tuple[list[bytes], bytes]:
         """Set each tensor to its new bits (flat int16). Return the patch's pieces and the new version's hash.
 
-        A second thread compares, compresses and hashes each tensor while `new_bits` produces the next.
+        A second thread compares, compresses and hashes each tensor while `new_bits` produces the next. It
+        touches only host memory, since some devices may be used from one thread alone.
         """
         version_hash = hashlib.sha256(hash_prefix)
         cache = _DeltaCache()
         sections: list[Future[bytes]] = []
 
         def update_tensor(tensor: Tensor, bits: Tensor) -> bytes:
-            bits = bits.cpu()
             version_hash.update(bits.numpy().data)
             delta = TensorDelta.between(to_bits(tensor, self._precision), bits)
             cache.add(delta)
@@ -178,7 +179,11 @@ class Patcher:
 
         with ThreadPoolExecutor(1, "patch") as encoder:
             for tensor, bits in zip(self._tensors, new_bits, strict=True):
-                sections.append(encoder.submit(update_tensor, tensor, bits))
+                on_host = tensor
+                if not tensor.is_cpu:
+                    on_host = stored(tensor).to(self._precision).cpu()
+                    stored(tensor).copy_(bits.view(self._precision).view(tensor.shape))
+                sections.append(encoder.submit(update_tensor, on_host, bits.cpu()))
                 if len(sections) > _MAX_PENDING_TENSORS:
                     sections[-_MAX_PENDING_TENSORS].result()
         patch = [MAGIC, *(section.result() for section in sections)]
@@ -214,8 +219,9 @@ class Patcher:
 
     def _add_to_bits(self, tensor: Tensor, positions: np.ndarray, differences: np.ndarray) -> None:
         """Add `differences` to the tensor's 16-bit words at `positions`, in place."""
-        words = tensor.detach().view(-1).view(torch.int16)
-        if tensor.dtype != self._precision:  # A bfloat16 is the upper half of its float32.
+        values = stored(tensor)
+        words = values.view(-1).view(torch.int16)
+        if values.dtype != self._precision:  # A bfloat16 is the upper half of its float32.
             words = words[1::2]
         if words.is_cpu:
             np.add.at(words.numpy(), positions, differences)
@@ -271,7 +277,7 @@ class _DeltaCache:
 
 def to_bits(tensor: Tensor, precision: torch.dtype = torch.bfloat16) -> Tensor:
     """Round values to `precision`, and return their bits as flat int16. A float32 is two, low half first."""
-    return tensor.detach().to(precision).reshape(-1).view(torch.int16)
+    return stored(tensor).to(precision).reshape(-1).view(torch.int16)
 
 
 def _digest(pieces: Iterable[bytes]) -> bytes:

@@ -1,8 +1,8 @@
 """One rank's shards of a model: some rows of each tensor. FSDP2 gathers a layer only while it runs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..errors import NodeError
 from ..inference.packing import Packer
 from ..policy.compute import deterministic_backward
-from ..policy.loading import build_policy
+from ..policy.loading import build_without_memory
 from ..policy.model import Policy
 from ..policy.patch import ShardPatcher
 from ..run.manifest import ModelInfo
@@ -49,8 +49,8 @@ class ShardedModel:
     def __init__(self, facts: ModelInfo, group: RankGroup, dtype: torch.dtype = torch.float32) -> None:
         self.lockstep = Lockstep(group.work)
         with self.lockstep.together():
-            with _parameters_on_meta_device():
-                model = build_policy(facts, torch.device("cpu"), dtype).model
+            model = build_without_memory(facts)
+            Policy(model).cast(dtype)
             self._root: Any = _Root(model)
             self._units = [*_layers(model, facts.name), self._root]
             self._shard(group)
@@ -143,17 +143,6 @@ class ShardedModel:
     def _one_token(self) -> Tensor:
         first = torch.zeros(1, dtype=torch.int64, device=self.policy.device)
         return self.policy.logits(first, input_ids=first[None], use_cache=False)
-
-
-@contextmanager
-def _parameters_on_meta_device() -> Iterator[None]:
-    """Build parameters without memory. Buffers are built as usual, since a model computes their values."""
-
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        yield
 
 
 def _layers(model: nn.Module, name: str) -> Sequence[nn.Module]:

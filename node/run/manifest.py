@@ -17,6 +17,8 @@ MAX_MANIFEST = 10 * MIB
 MAX_TOKENIZER = 128 * MIB
 MAX_BUILTIN_CONFIG = MIB
 _MAX_PROBE_TOKENS = 64
+_MAX_ROPE_BUFFERS = 2048
+_MAX_ROPE_BYTES = 4096
 
 FILE_NAME = re.compile(r"(additional_chat_templates/)?\w[\w.-]{0,100}\.(json|txt|model|jinja|tiktoken|spm)")
 """The names that a tokenizer's files may have: no paths, and nothing that could be run or unpickled."""
@@ -89,6 +91,16 @@ class ModelInfo(Message):
     is_rounded_stochastically: bool = False
     """Whether some weights were rounded stochastically, so that casting the named model to bfloat16 does not
     reproduce them.
+    """
+    revision: Annotated[str, Field(max_length=256)] | None = None
+    """The run file's `model.revision`, if it names one."""
+    hub_commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
+    """The commit of the hub's repository that the model was read from."""
+    rope_frequencies: Annotated[
+        dict[str, Annotated[bytes, Field(max_length=_MAX_ROPE_BYTES)]], Field(max_length=_MAX_ROPE_BUFFERS)
+    ] = {}
+    """The rotary frequencies as little-endian float32, by the name of their buffer in the model. A peer
+    computes any that are missing on its own CPU.
     """
 
     def is_named(self, name: str) -> bool:

@@ -15,7 +15,11 @@ _TAG = re.compile(r"</?(?:think|tool_call|function_calls|arg_key|arg_value)>")
 
 def tokenizer_of(name, eos="</s>", special_tags=True):
     """With `special_tags`, tags such as <think> are special tokens too, as they are in some models."""
-    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    return tokenizer_for((FOLDER / f"{name}.jinja").read_text(encoding="utf-8"), eos, special_tags)
+
+
+def tokenizer_for(template, eos="</s>", special_tags=True):
+    """The same, for a template's text."""
     tokenizer = tiny_tokenizer(template)
     controls = {*_CONTROL.findall(template), eos}
     tags = set(_TAG.findall(template))

@@ -1,0 +1,86 @@
+"""The sizes of a model that decide how much memory it takes. They follow from its config alone."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from transformers import PreTrainedModel
+
+from . import adapter
+
+_EXPERTS_PER_TOKEN_SETTINGS = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+_LAYER_TYPES_WITHOUT_CACHE = ("linear_attention", "conv", "mamba")
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A model's sizes, each as a number of values."""
+
+    weights: int
+    """Without an adapter's."""
+    adapter: int
+    largest_tensor: int
+    vocabulary: int
+    layers: int
+    cached_layers: int
+    """How many of the layers keep keys and values."""
+    hidden: int
+    heads: int
+    query_width: int
+    """All the heads of one token's query, together."""
+    key_width: int
+    mlp_width: int
+    """The inner width of one layer's MLP, or of all the experts that a token passes through."""
+    experts_per_token: int
+    """0 unless the model is a mixture of experts."""
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> Self:
+        """Measure a model, which may be on the meta device."""
+        config = model.config.get_text_config()
+        adapter_size = sum(weight.numel() for weight in adapter.lora_weights(model).values())
+        sizes = [parameter.numel() for parameter in model.parameters()]
+        hidden = _first_size(config, "hidden_size") or model.get_input_embeddings().weight.shape[-1]  # pyright: ignore[reportIndexIssue]
+        layers = _first_size(config, "num_hidden_layers") or 1
+        layer_types = getattr(config, "layer_types", None) or ()
+        heads = _first_size(config, "num_attention_heads") or 1
+        head_width = _first_size(config, "head_dim") or hidden // heads
+        experts_per_token = _first_size(config, *_EXPERTS_PER_TOKEN_SETTINGS)
+        mlp_width = _first_size(config, "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
+        if experts_per_token:
+            mlp_width = experts_per_token * (_first_size(config, "moe_intermediate_size") or mlp_width)
+        return cls(
+            weights=sum(sizes) - adapter_size,
+            adapter=adapter_size,
+            largest_tensor=max(sizes),
+            vocabulary=config.vocab_size,
+            layers=layers,
+            cached_layers=max(layers - sum(kind in _LAYER_TYPES_WITHOUT_CACHE for kind in layer_types), 1),
+            hidden=hidden,
+            heads=heads,
+            query_width=heads * head_width,
+            key_width=(_first_size(config, "num_key_value_heads") or heads) * head_width,
+            mlp_width=mlp_width,
+            experts_per_token=experts_per_token,
+        )
+
+    @property
+    def trained(self) -> int:
+        """How many values have a gradient."""
+        return self.adapter or self.weights
+
+    @property
+    def cache_per_token(self) -> int:
+        """The keys and values of one token, over all layers."""
+        return 2 * self.cached_layers * self.key_width
+
+    @property
+    def activations_per_token(self) -> int:
+        """What one layer keeps of one token for the backward pass."""
+        routed = 3 * self.experts_per_token * self.hidden
+        return 6 * self.hidden + 4 * (self.query_width + self.key_width + self.mlp_width) + routed
+
+
+def _first_size(config: Any, *names: str) -> int:
+    """Return the first of these settings that is a positive integer, or else 0."""
+    sizes = (getattr(config, name, None) for name in names)
+    return next((size for size in sizes if isinstance(size, int) and size > 0), 0)
