@@ -33,9 +33,10 @@ from ..tasks.evaluation import sample_episodes
 from ..tasks.scores import RewardDiagnostics, ScoredGroup
 from ..tasks.suite import TaskSuite
 from ..training.context import TrainingContext, import_context
+from .check_lengths import advise_on_lengths, advise_on_thinking, reply_lengths
 
 _WARNING_SHARE = 0.75
-"""From this share of zero-variance groups, or of truncated completions, the user gets a warning."""
+"""From this share of zero-variance groups, the user gets a warning."""
 
 
 def dry_run(config: RunConfig, group_count: int, device: torch.device, activity: Activity) -> CheckResult:
@@ -50,12 +51,15 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
     with closing(suite), tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
         model, context = import_context(suite, config.folder, ShardStore(Path(scratch)), device, activity)
         groups, scored_groups = _sample_and_score(context, model, group_count, activity)
+        rollouts = [rollout.up_to_stop for group in groups for rollout in group.rollouts]
+        settings = context.suite.settings
+        lengths = reply_lengths(rollouts, settings.sampling.max_tokens, model.stop_ids)
+        advice = advise_on_lengths(lengths, settings, context.prompts, suite.source.listed)
 
     activity.doing("trying the loss")
     problems = [f"{failure}." for failure in RewardDiagnostics.of(scored_groups).failures]
     problems += _try_custom_loss(context, groups)
 
-    rollouts = [rollout.up_to_stop for group in groups for rollout in group.rollouts]
     rewards = [rollout.reward for rollout in rollouts]
     reward = mean_reward(rewards, unscored_floor(rewards))
     if reward is None and not problems:
@@ -67,8 +71,7 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
     warnings = []
     if reward is not None:  # With no scores at all, every group counts as zero-variance.
         warnings += _zero_variance_warnings(flat_share)
-    if not episodes:  # An episode also counts as truncated when it runs out of turns.
-        warnings += _truncation_warnings(suite.settings, truncated_share)
+    warnings += advice.warnings
     if not suite.source.held_out:
         warnings.append(
             "No task is held out, so the run will have no score and no best version. See eval.tasks."
@@ -76,6 +79,7 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
     if episodes:
         warnings += _episode_warnings(episodes, suite)
     warnings += _template_kwargs_warnings(context)
+    thinking_note = advise_on_thinking(scored_groups, context.prompts)
 
     estimate = ResourceEstimate.of(model)
     return CheckResult(
@@ -87,12 +91,16 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
         reward=reward,
         flat_share=flat_share,
         truncated_share=truncated_share,
+        reply_tokens=sorted(length.tokens for length in lengths),
+        max_tokens=settings.sampling.max_tokens,
+        suggested_max_tokens=advice.max_tokens,
         episodes=episodes,
         worker_memory_least=estimate.least_memory + LIBRARY_MEMORY,
         worker_memory_most=estimate.memory + LIBRARY_MEMORY,
         worker_disk=estimate.disk,
         disclosure=_disclosure(suite),
         warnings=warnings,
+        notes=[*advice.notes, thinking_note] if thinking_note else advice.notes,
         problems=problems,
     )
 
@@ -194,19 +202,6 @@ def _zero_variance_warnings(flat_share: float) -> list[str]:
         f"{flat_share:.0%} of these groups are zero-variance: their rewards are all equal. Easier tasks, "
         "partial credit, a larger sampling.group_size or training.refills give the model more to "
         "learn from."
-    ]
-
-
-def _truncation_warnings(settings: Settings, truncated_share: float) -> list[str]:
-    if truncated_share < _WARNING_SHARE:
-        return []
-    if settings.loss.mask_truncated:
-        reason = "since with loss.mask_truncated nothing is learned from them"
-    else:
-        reason = "unless the model is to learn brevity"
-    return [
-        f"{truncated_share:.0%} of these completions were truncated at {settings.sampling.max_tokens} "
-        f"tokens. Raise sampling.max_tokens or set sampling.stop, {reason}."
     ]
 
 

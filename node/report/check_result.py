@@ -1,6 +1,7 @@
 """The result of `rollswarm check`: a few groups from the base model, as the trainer would see them."""
 
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any
 
 from .format import align_columns, format_size, printable
@@ -51,6 +52,12 @@ class CheckResult:
     flat_share: float
     """The fraction of groups that have zero variance."""
     truncated_share: float
+    reply_tokens: list[int]
+    """The length of each completion, or of each reply of an episode, in ascending order."""
+    max_tokens: int
+    """The `sampling.max_tokens` that a new run gets from this run file."""
+    suggested_max_tokens: int | None
+    """A limit that suits these lengths better, if there is one."""
     episodes: dict[str, float]
     """The `episodes/` metrics of metrics.jsonl, without the prefix. Empty if there were no episodes."""
     worker_memory_least: int
@@ -59,6 +66,8 @@ class CheckResult:
     disclosure: str
     """A statement of what workers will see of the run, and what stays with the trainers."""
     warnings: list[str]
+    notes: list[str]
+    """Advice that would make the run faster, where nothing is wrong."""
     problems: list[str]
     """Failures that would also happen in the real run."""
 
@@ -68,6 +77,7 @@ class CheckResult:
             lines += [*_group_lines(group), ""]
         lines += [*align_columns(self._summary_rows()), "", self.disclosure]
         lines += [f"Warning: {printable(warning)}" for warning in self.warnings]
+        lines += [f"Note: {printable(note)}" for note in self.notes]
         lines += [f"Problem: {printable(problem)}" for problem in self.problems]
         if not self.problems:
             lines.append("The run can start.")
@@ -80,6 +90,7 @@ class CheckResult:
             ["tasks", f"{tasks} to train on, {self.held_out:,} held out"],
             ["mean reward", "none" if self.reward is None else f"{self.reward:.2f}"],
             ["zero-variance", f"{self.flat_share:.0%} of groups (equal rewards, so nothing to learn from)"],
+            ["lengths", _length_summary(self.reply_tokens, self.max_tokens)],
             ["truncated", f"{self.truncated_share:.0%} of completions"],
         ]
         if self.episodes:
@@ -89,6 +100,13 @@ class CheckResult:
             ["a worker needs", f"{memory} of memory, and up to {format_size(self.worker_disk)} of disk"]
         )
         return rows
+
+
+def _length_summary(tokens: list[int], max_tokens: int) -> str:
+    return (
+        f"{tokens[0]:,} to {tokens[-1]:,} tokens, median {median_low(tokens):,} "
+        f"(sampling.max_tokens is {max_tokens:,})"
+    )
 
 
 def _episode_summary(metrics: dict[str, float]) -> str:

@@ -80,6 +80,10 @@ class Prompts:
         ending = [eos] if eos in stop_ids else stop_ids[:1]
         return [*self.reader(task).encode(text), *ending]
 
+    def thinks_by_default(self, task: Task) -> bool:
+        """Return whether the template has the model think on this task, though nobody asked it to."""
+        return self._renderers[task.source].thinks_by_default(task)
+
     def reader(self, task: Task) -> ReplyReader:
         """Return the reader for replies to this task."""
         return self._readers[task.source]
@@ -101,12 +105,18 @@ class Prompts:
         return replies
 
     def check(self, tasks: Iterable[Task]) -> None:
-        """Raise NodeError for a task that cannot be encoded. Only those that might be too long are tokenized.
+        """Raise NodeError for a task that cannot be encoded, or leaves no room for a reply."""
+        self.room_for_reply(tasks, self._max_tokens)
 
-        A token covers at least a byte, and the template adds fewer tokens to a prompt than any whole prompt
-        of the same shape has. The sum of those two bounds a prompt's length.
+    def room_for_reply(self, tasks: Iterable[Task], wanted: int) -> int:
+        """Return how many tokens, up to `wanted`, fit after each of these prompts. Raises as `encode` does.
+
+        Only the prompts that might be too long are tokenized. A token covers at least a byte, and the
+        template adds fewer tokens to a prompt than any whole prompt of the same shape has. The sum of those
+        two bounds a prompt's length.
         """
-        room = self._context_length - self._max_tokens - _TEMPLATE_SLACK_TOKENS
+        room = wanted
+        usable_context = self._context_length - _TEMPLATE_SLACK_TOKENS
         shortest: dict[tuple[object, ...], int] = {}  # By shape, in tokens.
         for task in tasks:
             renderer = self._renderers[task.source]
@@ -116,8 +126,11 @@ class Prompts:
                     renderer.require_every_role(task)
             except NodeError as error:
                 raise NodeError(f"{task.origin}: {error}") from None
-            if shape not in shortest or shortest[shape] + size > room:
-                shortest[shape] = min(len(self.encode(task)), shortest.get(shape, self._context_length))
+            if shape not in shortest or shortest[shape] + size + room > usable_context:
+                length = len(self.encode(task))
+                shortest[shape] = min(length, shortest.get(shape, length))
+                room = min(room, self._context_length - length)
+        return room
 
 
 def _shape_and_size(task: Task, is_rendered: bool) -> tuple[tuple[object, ...], int]:

@@ -191,6 +191,16 @@ class ChatRenderer:
             turn_start = -1
         return self.reasoning.opened_in(text, turn_start if turn_start >= 0 else None)
 
+    def thinks_by_default(self, task: Task) -> bool:
+        """Return whether `enable_thinking` is unset for this task, and false would change its prompt."""
+        row_kwargs = task.template_inputs.kwargs if task.template_inputs else {}
+        if "enable_thinking" in self._kwargs | row_kwargs or self.is_rendered(task):
+            return False
+        with suppress(NodeError):
+            without_thinking = self._render([_PROBE_QUESTION], None, row_kwargs | {"enable_thinking": False})
+            return without_thinking != self._render([_PROBE_QUESTION], None, row_kwargs)
+        return False
+
     @cached_property
     def reasoning(self) -> Reasoning:
         """The model's reasoning tags: known ones, or else those that its template writes around reasoning."""
