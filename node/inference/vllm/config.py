@@ -9,6 +9,7 @@ import torch
 from ...errors import NodeError
 from ...extras import how_to_install
 
+_ENGINES = ("auto", "transformers", "vllm", "mlx")
 _SUPPORTED_MINORS = range(33, 36)
 """The N of each vLLM 0.N that we support. The interfaces that we use are internal to vLLM, and change."""
 _MEMORY_FRACTION = 0.9
@@ -55,10 +56,10 @@ def should_use_vllm(engine: str, device: torch.device, gpus: int) -> bool:
     """
     version = installed_vllm_version()
     gpu_count = torch.cuda.device_count()
-    if engine not in ("auto", "transformers", "vllm"):
-        raise NodeError(f"There is no engine {engine!r}. Choose from: auto, transformers, vllm.")
-    if engine == "transformers" and gpus > 1:
-        raise NodeError("--tensor-parallel needs vLLM. Leave it out, or leave out --engine transformers.")
+    if engine not in _ENGINES:
+        raise NodeError(f"There is no engine {engine!r}. Choose from: {', '.join(_ENGINES)}.")
+    if engine not in ("auto", "vllm") and gpus > 1:
+        raise NodeError(f"--tensor-parallel needs vLLM. Leave it out, or leave out --engine {engine}.")
     if engine != "vllm" and gpus == 1:
         return engine == "auto" and device.type == "cuda" and _is_supported(version)
     flag = "--engine vllm" if engine == "vllm" else "--tensor-parallel"

@@ -19,9 +19,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from ....verify import Tolerance, dice, prove
 from ...errors import describe_error
 from ...policy import adapter
+from ...policy.memory_plan import CPU_MAX_ROWS, GPU_MAX_ROWS
 from ...policy.model import Policy
 from ...records import Completion, Job, pack_ids, unpack_ids
-from ..engine import CPU_MAX_ROWS, GPU_MAX_ROWS, Engine, FinishedJob, ProgressCallback, pop_job
+from ..engine import Engine, FinishedJob, ProgressCallback, pop_job
 from ..selfcheck import EngineFault, check_engine_weights
 from .config import VllmConfig
 from .launch import launch

@@ -44,6 +44,7 @@ def test_vllm_is_chosen_by_itself_only_where_a_known_version_and_a_gpu_are(choos
     assert not any(choose(version, "cuda:0") for version in (None, "0.32.9", "0.36.0", "0.330.0"))
     assert not any(choose("0.35.0", device) for device in ("cpu", "mps"))
     assert not choose("0.35.0", "cuda:0", engine="transformers")
+    assert not config.should_use_vllm("mlx", GPU, 1)
 
 
 def test_vllm_that_was_asked_for_is_never_replaced(choose):
@@ -60,6 +61,7 @@ def test_vllm_that_was_asked_for_is_never_replaced(choose):
         ("0.35.0", "mps", {"engine": "vllm"}, "does not work on mps"),
         ("0.35.0", "cuda:3", {"tensor_parallel": 2}, "from cuda:3 to cuda:4, and this machine has 4"),
         ("0.35.0", "cuda:0", {"engine": "transformers", "tensor_parallel": 2}, "needs vLLM"),
+        ("0.35.0", "cuda:0", {"engine": "mlx", "tensor_parallel": 2}, "leave out --engine mlx"),
         ("0.35.0", "cuda:0", {"engine": "sglang"}, "no engine 'sglang'"),
     ],
 )
