@@ -41,9 +41,10 @@ class Sampling(Message):
     TRL calls it `num_generations`, and verl `rollout.n`.
     """
     max_tokens: Annotated[int, Field(ge=1, lt=MAX_SEQUENCE)] = 256
-    """The longest completion, in tokens; in a multi-turn episode it applies to each reply. `group_size` times
-    `max_tokens` may be at most 524,288. TRL calls it `max_completion_length`, and verl
-    `data.max_response_length`.
+    """The longest completion, in tokens; in a multi-turn episode it applies to each reply. If unset, an
+    existing run keeps its value, and a new run gets 2,048, or as little as 256 where the model's context is
+    short; a share run gets 256. `rollswarm check` shows the value. `group_size` times `max_tokens` may be at
+    most 524,288. TRL calls it `max_completion_length`, and verl `data.max_response_length`.
     """
     temperature: Temperature = 1.0
     """The sampling temperature, as in TRL. There is no `top_p` or `top_k`, because rounding at their cut-off

@@ -106,6 +106,7 @@ class Evaluator:
         self, suite: TaskSuite, run: Run, step: int
     ) -> Iterator[tuple[int, list[ScoredGroup]]]:
         """Yield version `step` and version 0, each with its groups for the tasks that were not trained on."""
+        suite = suite.with_default_max_tokens(run.state.recipe.sampling.max_tokens)
         try:
             context = TrainingContext.prepare(suite, run.manifest.model, run.shards, self.device)
             versions = Versions(context.policy, run)

@@ -183,10 +183,11 @@ def open_chain(
     """
     if folder.load_state().role == "learner":
         chain = _reopen_chain(folder, activity)
+        suite = suite.with_default_max_tokens(chain.state.recipe.sampling.max_tokens)
         return chain, TrainingContext.prepare(suite, chain.manifest.model, chain.shards, device)
     shards = folder.fresh_shards()
     model, context = import_context(suite, config_folder, shards, device, activity)
-    recipe = suite.recipe(Verification(numerics="exact", **asdict(TOLERANCE)))
+    recipe = context.suite.recipe(Verification(numerics="exact", **asdict(TOLERANCE)))
     assert recipe.share is not None
     memory = ResourceEstimate.of(model).training_memory
     activity.note(

@@ -233,7 +233,7 @@ def _open_or_create_run(
             return run, None
     shards = folder.fresh_shards()
     model, context = import_context(suite, config_folder, shards, compute.device, activity, coordinator)
-    recipe = suite.recipe(context.initial_verification(activity))
+    recipe = context.suite.recipe(context.initial_verification(activity))
     activity.doing("signing the manifest")
     return orders.create_run(folder, model, shards, recipe, context.probe()), context
 
@@ -242,6 +242,7 @@ def _prepare_context(
     run: Run, suite: TaskSuite, compute: Compute, activity: Activity, coordinator: RankCoordinator | None
 ) -> TrainingContext:
     activity.doing("checking the prompts")
+    suite = suite.with_default_max_tokens(run.state.recipe.sampling.max_tokens)
     return TrainingContext.prepare(suite, run.manifest.model, run.shards, compute.device, coordinator)
 
 

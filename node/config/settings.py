@@ -314,6 +314,11 @@ class Settings(Message):
     """How a learner uses the groups that other learners generated. It needs `mode = "share"`, and a share run
     without this section gets its defaults."""
 
+    @property
+    def sets_max_tokens(self) -> bool:
+        """Whether `sampling.max_tokens` has been given a value, rather than left to the run."""
+        return "max_tokens" in self.sampling.model_fields_set
+
     def for_share_run(self) -> Self:
         """Return these settings in share mode, as a learner uses them.
 

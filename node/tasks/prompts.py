@@ -1,9 +1,10 @@
 """Converts tasks to token ids, and sampled ids back to replies. Workers never run a template or tokenizer."""
 
+import copy
 import datetime
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from ..config.settings import TaskSettings
 from ..errors import NodeError
@@ -47,6 +48,12 @@ class Prompts:
         }
         self._context_length = context
         self._max_tokens = max_tokens
+
+    def with_max_tokens(self, max_tokens: int) -> Self:
+        """Return a copy that leaves room for replies of this length."""
+        prompts = copy.copy(self)
+        prompts._max_tokens = max_tokens
+        return prompts
 
     def encode(self, task: Task) -> list[int]:
         """Encode a task's prompt. Raises NodeError if it cannot be rendered or leaves no room for a reply."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from ...swarm.wire import derive
 from ..config.settings import SINGLE_TURN_ONLY, LossSettings, Settings
 from ..config.user_code import CodeLoader, LoadedCode
 from ..errors import NodeError
-from ..recipe import SINGLE_SOURCE, Fingerprint, Loss, Recipe, SourceSpec, Verification
+from ..recipe import MAX_GROUP_TOKENS, SINGLE_SOURCE, Fingerprint, Loss, Recipe, SourceSpec, Verification
 from ..records import Rollout
 from .episodes.runner import EpisodeRunner
 from .prompts import Prompts
@@ -158,6 +158,14 @@ class TaskSuite:
             loss_function=loss_fingerprint,
             share=settings.share,
         )
+
+    def with_default_max_tokens(self, max_tokens: int) -> Self:
+        """Return a suite that has this limit unless the run file sets one. The two share all their parts."""
+        if self.settings.sets_max_tokens:
+            return self
+        largest = MAX_GROUP_TOKENS // self.settings.sampling.group_size
+        sampling = self.settings.sampling.model_copy(update={"max_tokens": min(max_tokens, largest)})
+        return replace(self, settings=self.settings.model_copy(update={"sampling": sampling}))
 
     def adopt_recipe(self, recipe: Recipe) -> Self:
         """Return a suite with the run's settings in place of the file's, and close what it does not use."""

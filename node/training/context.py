@@ -2,7 +2,7 @@
 
 import datetime
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +26,7 @@ from ..rollouts.calibration import PROMPTS, calibration_jobs, generate_honestly,
 from ..rollouts.drift import DEFAULT_MAX_DRIFT
 from ..run.folder import Folder
 from ..run.manifest import ModelInfo, Probe
+from ..tasks.max_tokens import choose_max_tokens
 from ..tasks.prompts import Prompts
 from ..tasks.suite import TaskSuite
 
@@ -82,6 +83,12 @@ class TrainingContext:
     def policy(self) -> Policy:
         """The model that is trained."""
         return self.backend.policy
+
+    def for_new_run(self) -> Self:
+        """Return this context with the `sampling.max_tokens` that a new run gets."""
+        max_tokens = choose_max_tokens(self.suite, self.prompts, self.policy.max_sequence_length)
+        suite = self.suite.with_default_max_tokens(max_tokens)
+        return replace(self, suite=suite, prompts=self.prompts.with_max_tokens(max_tokens))
 
     def initial_verification(self, activity: Activity) -> Verification:
         """Return the verification settings that a new run starts with.
@@ -145,7 +152,7 @@ def import_context(
     activity.doing("checking the prompts")
     context = TrainingContext.prepare(suite, model, shards, device, coordinator)
     load_initial_weights(context.policy, model, shards)
-    return model, context
+    return model, context.for_new_run()
 
 
 async def measure_for_calibration(
@@ -165,6 +172,7 @@ async def measure_for_calibration(
                 )
         else:
             with Folder(home).current_run() as run:
+                suite = suite.with_default_max_tokens(run.state.recipe.sampling.max_tokens)
                 context = TrainingContext.prepare(suite, run.manifest.model, run.shards, compute.device)
                 Versions(context.policy, run).checkout_verified(max(run.state.step, 0))
         return context.measure_honest_errors(activity)

@@ -48,10 +48,11 @@ class ReferenceTrainer:
             (home / "node.key").write_bytes(TRAINER.to_bytes())
             shards = folder.fresh_shards()
             model, context = import_context(suite, run_file.parent, shards, CPU, Activity())
-            recipe = suite.recipe(context.initial_verification(Activity()))
+            recipe = context.suite.recipe(context.initial_verification(Activity()))
             with orders.create_run(folder, model, shards, recipe, context.probe()) as run:
                 commit(run)
         self.run = run = folder.current_run()
+        suite = suite.with_default_max_tokens(run.state.recipe.sampling.max_tokens)
         self.context = TrainingContext.prepare(suite, run.manifest.model, run.shards, CPU)
         self.updater = Updater(run, self.context.backend, lambda: suite.loss_function, self.warnings.append)
         self.versions, self.packer = self.updater.versions, self.updater.packer
