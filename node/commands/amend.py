@@ -32,7 +32,7 @@ def amend(
         nonlocal changes
         require_known_settings(run)  # The amendment would drop any setting that this release does not know.
         recipe = requested_recipe(run, suite)
-        changes = diff_settings(run, settings.model.name, settings.lora, recipe)
+        changes = diff_settings(run, settings.model, settings.lora, recipe)
         if not changes:
             raise NodeError("The run has those settings, tasks and rewards already.")
         if warning := rewording_warning(run, suite):

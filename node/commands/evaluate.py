@@ -14,6 +14,7 @@ from ...swarm.broadcast.store import MissingShard, ShardStore
 from ..config.run_config import RunConfig
 from ..errors import NodeError
 from ..inference.engine import TransformersEngine
+from ..owner.orders import revision_warning
 from ..policy.loading import quiet_libraries
 from ..policy.versions import Versions
 from ..recipe import MAX_GROUP_SIZE
@@ -153,4 +154,6 @@ def _caveats(suite: TaskSuite, run: Run, step: StepChoice) -> list[str]:
         caveats.append(
             f"The base model here is the run's, {run.manifest.model.name}, and not the run file's."
         )
+    elif warning := revision_warning(run.manifest.model, suite.settings.model.revision):
+        caveats.append(warning)
     return caveats

@@ -158,9 +158,12 @@ def _merge_settings(
         raise NodeError("This run trains one model, so it has no learners. Join it without --role.")
     settings = own_settings or settings_from_manifest(creator_run.manifest, model or "")
     share = settings.share or Share()
+    own_model = settings.model
+    if model and model != own_model.name:  # The file's revision is of the file's model.
+        own_model = ModelSettings(name=model)
     return settings.model_copy(
         update={
-            "model": ModelSettings(name=model) if model else settings.model,
+            "model": own_model,
             "sampling": recipe.sampling,
             "training": settings.training.model_copy(update={"seed": recipe.training.seed}),
             "eval": settings.eval.model_copy(update={"tasks": recipe.eval.tasks}),
@@ -220,7 +223,7 @@ def _amendment_orders(
     """Return the order that amends the learner's chain to its current settings, if they have changed."""
     settings = suite.settings
     recipe = orders.requested_recipe(run, suite)
-    amendment = orders.prepare_amendment(run, settings.model.name, settings.lora, recipe, folder.owner_key)
+    amendment = orders.prepare_amendment(run, settings.model, settings.lora, recipe, folder.owner_key)
     if amendment is None:
         return []
     for difference in amendment.differences:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..config.settings import Settings
 from ..errors import NodeError
 from ..lifecycle import race, supervise
+from ..owner.orders import revision_warning
 from ..peer.connection import Connection
 from ..peer.follower import LedgerFollower
 from ..peer.ledger_sync import DRAIN_SECONDS
@@ -102,6 +103,8 @@ async def _join_and_train(
 
     activity.doing("checking the prompts")
     run_suite = await suite.adopt(run.state.recipe)
+    if warning := revision_warning(model, run_suite.settings.model.revision):
+        activity.warn(warning)
     context = await node.blobs.with_repair(
         lambda: compute(
             TrainingContext.prepare, run_suite, model, run.shards, compute.device, options.coordinator

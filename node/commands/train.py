@@ -128,9 +128,7 @@ class _OwnerNode:
         node = self.opened.attach(run, connection)
         await take_later_commits(node)  # An amendment must build on the run as its peers know it.
         recipe = _choose_recipe(node, folder, self.suite, self.saved_ns)
-        amendment = orders.prepare_amendment(
-            run, settings.model.name, settings.lora, recipe, folder.owner_key
-        )
+        amendment = orders.prepare_amendment(run, settings.model, settings.lora, recipe, folder.owner_key)
         context = self.context or await node.blobs.with_repair(
             lambda: self.compute(
                 _prepare_context, run, self.suite, self.compute, activity, options.coordinator

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ...swarm.broadcast.store import ShardStore
 from ...swarm.identity import Identity, check_peer_id
 from ...swarm.wire import Signed
-from ..config.settings import LoraSettings
+from ..config.settings import LoraSettings, ModelSettings
 from ..errors import NodeError
 from ..recipe import Fingerprint, Lora, Recipe
 from ..records import Order, OrderKind, Role
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 FIXED_SETTINGS = (
     "mode",
     "model.name",
+    "model.revision",
     "lora",
     "lora.init",
     "lora.rank",
@@ -105,10 +106,10 @@ def requested_recipe(run: Run, suite: "TaskSuite") -> Recipe:
 
 
 def prepare_amendment(
-    run: Run, model_name: str, lora: LoraSettings | None, recipe: Recipe, key: Path
+    run: Run, model: ModelSettings, lora: LoraSettings | None, recipe: Recipe, key: Path
 ) -> Amendment | None:
     """Prepare the amendment that turns the run's recipe into `recipe`. Returns None if they are the same."""
-    changes = diff_settings(run, model_name, lora, recipe)
+    changes = diff_settings(run, model, lora, recipe)
     if not changes:
         return None
     owner = load_owner_key(run, key, f"The run file has changed ({', '.join(changes)}), and amending the run")
@@ -119,17 +120,20 @@ def prepare_amendment(
     return Amendment(sign, list(changes.values()))
 
 
-def diff_settings(run: Run, model_name: str, lora: LoraSettings | None, recipe: Recipe) -> dict[str, str]:
+def diff_settings(
+    run: Run, model: ModelSettings, lora: LoraSettings | None, recipe: Recipe
+) -> dict[str, str]:
     """Describe how these settings differ from the run's, by each setting's dotted name.
 
     Raises NodeError if one of them cannot be amended, or if no step would be trained with them.
     """
-    model = run.manifest.model
+    info = run.manifest.model
     state = run.state
-    old_lora = _adapter_settings(model.adapter.lora, model.adapter.init) if model.adapter else None
-    old = _flatten(_name_at_creation(model, model_name), old_lora, state.recipe)
+    old_lora = _adapter_settings(info.adapter.lora, info.adapter.init) if info.adapter else None
+    old_revision = model.revision if has_revision(info, model.revision) else info.revision
+    old = _flatten(_name_at_creation(info, model.name), old_revision, old_lora, state.recipe)
     new_lora = _requested_adapter_settings(lora) if lora else None
-    new = _flatten(model_name, new_lora, recipe)
+    new = _flatten(model.name, model.revision, new_lora, recipe)
     changes = {
         name: f"{name}: {value} → {new[name]}"
         for name, value in old.items()
@@ -149,6 +153,21 @@ def diff_settings(run: Run, model_name: str, lora: LoraSettings | None, recipe: 
             f"To go on with this one, raise training.steps above {state.step}."
         )
     return changes
+
+
+def has_revision(model: ModelInfo, revision: str | None) -> bool:
+    """Return whether `revision` is the one that the run was created with, or the commit that it stood for."""
+    return revision == model.revision or (revision is not None and revision == model.hub_commit)
+
+
+def revision_warning(model: ModelInfo, revision: str | None) -> str | None:
+    """Return a warning if a run file names another revision than the run's, whose weights are used anyway."""
+    if has_revision(model, revision):
+        return None
+    return (
+        f"The base model here is the run's, whose model.revision is {model.revision or 'unset'}. "
+        f"The run file's is {revision or 'unset'}."
+    )
 
 
 def sign_amendment(state: RunState, recipe: Recipe, owner: Identity) -> Signed:
@@ -281,7 +300,9 @@ def _requested_adapter_settings(lora: LoraSettings) -> dict[str, object]:
     return {name: value for name, value in settings.items() if name in lora.model_fields_set}
 
 
-def _flatten(model_name: str, lora: dict[str, object] | None, recipe: Recipe) -> dict[str, object]:
+def _flatten(
+    model_name: str, revision: str | None, lora: dict[str, object] | None, recipe: Recipe
+) -> dict[str, object]:
     """Return every setting of a run by its dotted name, such as `training.steps`."""
     sections = recipe.model_dump(exclude={"tasks", "rewards", "loss_function", "sources"})
     if recipe.share is None:
@@ -291,6 +312,7 @@ def _flatten(model_name: str, lora: dict[str, object] | None, recipe: Recipe) ->
     return {
         "mode": "share" if recipe.share else "joint",
         "model.name": model_name,
+        "model.revision": revision or "unset",
         "lora": "unset" if lora is None else "set",
         "tasks": str(recipe.tasks),
         "rewards": ", ".join(map(str, recipe.rewards)),

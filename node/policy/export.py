@@ -4,7 +4,7 @@ import json
 import secrets
 import shutil
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from transformers import GenerationConfig
@@ -17,7 +17,7 @@ from ..run.manifest import ModelInfo
 from . import adapter as lora
 from .loading import build_policy, quiet_libraries
 from .model import Policy
-from .model_card import hub_id, model_card
+from .model_card import base_commit, hub_id, model_card
 from .tokenizer import unpack_tokenizer
 from .versions import Versions
 
@@ -60,11 +60,17 @@ def _write_export(run: Run, version: int, folder: Path, adapter: bool) -> None:
     policy = Versions(build_policy(facts, torch.device("cpu")), run).checkout_verified(version)
     unpack_tokenizer(run.shards.read(facts.tokenizer), folder)
     if adapter:
-        lora.save(policy.model, hub_id(facts), folder)
+        _write_adapter(policy, facts, folder)
     else:
         _write_model(policy, facts, folder)
     _write_generation_settings(policy, facts, folder)
     (folder / "README.md").write_text(model_card(run, version, adapter=adapter), encoding="utf-8")
+
+
+def _write_adapter(policy: Policy, facts: ModelInfo, folder: Path) -> None:
+    model: Any = policy.model
+    model.peft_config["default"].revision = base_commit(facts)  # A branch or a tag may move.
+    lora.save(model, hub_id(facts), folder)
 
 
 def _write_model(policy: Policy, facts: ModelInfo, folder: Path) -> None:

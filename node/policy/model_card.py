@@ -34,6 +34,11 @@ def hub_id(model: ModelInfo) -> str | None:
     return model.name if not model.is_local and _HUB_ID.fullmatch(model.name) else None
 
 
+def base_commit(model: ModelInfo) -> str | None:
+    """Return the commit on the hub that the base model was read from, if the manifest has it."""
+    return model.hub_commit if hub_id(model) else None
+
+
 def model_card(run: Run, step: int, *, adapter: bool) -> str:
     """Render the model card of version `step`. `adapter` says that the export is the adapter alone."""
     model = run.manifest.model
@@ -45,6 +50,7 @@ def model_card(run: Run, step: int, *, adapter: bool) -> str:
     initial_adapter = model.adapter.init if model.adapter else None
     facts = {
         "Base model": _inline_code(base_id) if base_id else f"{base_name}, a folder of the owner's",
+        "Base revision": _describe_revision(model),
         "Started from the adapter": _inline_code(initial_adapter.name) if initial_adapter else None,
         "Step": step if trained_step == step else f"{step}, a rollback to the weights of step {trained_step}",
         "Run id": _inline_code(run.id.hex()),
@@ -74,6 +80,16 @@ def model_card(run: Run, step: int, *, adapter: bool) -> str:
     return "\n\n".join(paragraphs) + "\n"
 
 
+def _describe_revision(model: ModelInfo) -> str | None:
+    """Name the base model's commit, after the branch or tag that stood for it when the run was created."""
+    commit = base_commit(model)
+    if commit is None:
+        return None
+    if model.revision is None or model.revision == commit:
+        return _inline_code(commit)
+    return f"{_inline_code(model.revision)}, at commit {_inline_code(commit)}"
+
+
 def _front_matter(model: ModelInfo, adapter: bool) -> str:
     """Render the YAML metadata that the hub reads."""
     metadata: dict[str, object] = {
@@ -97,7 +113,10 @@ def _usage(model: ModelInfo, adapter: bool) -> str:
         return _LOAD_MODEL
     base_id = hub_id(model)
     template = _LOAD_FINE_TUNED_BASE if model.is_rounded_stochastically else _LOAD_BASE
-    loading = template.format(base=json.dumps(base_id) if base_id else "BASE_FOLDER")
+    base = json.dumps(base_id) if base_id else "BASE_FOLDER"
+    if commit := base_commit(model):
+        base += f', revision="{commit}"'
+    loading = template.format(base=base)
     return _LOAD_ADAPTER.format(loading=loading)
 
 

@@ -147,7 +147,13 @@ def import_context(
     """Import the run file's model into `shards` as version 0, and return its description and its context."""
     settings = suite.settings
     model = import_model(
-        settings.model.name, relative_to, shards, activity.doing, settings.lora, settings.training.seed
+        settings.model.name,
+        relative_to,
+        shards,
+        activity.doing,
+        settings.lora,
+        settings.training.seed,
+        revision=settings.model.revision,
     )
     activity.doing("checking the prompts")
     context = TrainingContext.prepare(suite, model, shards, device, coordinator)

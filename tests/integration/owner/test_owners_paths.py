@@ -9,7 +9,7 @@ from kit.models import save_tiny_model
 from kit.runs import REWARDS, write_run
 from kit.tasks.episodes import call, observations, staged
 from rollswarm.node import NodeError, export
-from rollswarm.node.config.settings import read_settings
+from rollswarm.node.config.settings import ModelSettings, read_settings
 from rollswarm.node.owner import orders
 from rollswarm.node.run.folder import Folder
 from rollswarm.swarm.errors import Refused
@@ -70,12 +70,12 @@ def test_nothing_that_a_peer_can_get_holds_a_path_and_a_changed_model_is_still_n
 
     with Folder(home).current_run() as run:
         lora = read_settings(run_file).lora
-        assert orders.diff_settings(run, str(model), lora, run.state.recipe) == {}
+        assert orders.diff_settings(run, ModelSettings(name=str(model)), lora, run.state.recipe) == {}
         for other in ("tiny", str(tmp_path / "tiny")):
             with pytest.raises(
                 NodeError, match=r'model\.name: a path that ends in "tiny" → .* cannot change'
             ):
-                orders.diff_settings(run, other, lora, run.state.recipe)
+                orders.diff_settings(run, ModelSettings(name=other), lora, run.state.recipe)
 
 
 async def test_a_refusal_names_files_without_their_folders(peer):

@@ -12,7 +12,7 @@ from kit.nodes import hashes
 from kit.reference_trainer import ReferenceTrainer
 from kit.runs import write_run
 from rollswarm.node import NodeError, export, train
-from rollswarm.node.config.settings import LoraSettings
+from rollswarm.node.config.settings import LoraSettings, ModelSettings
 from rollswarm.node.optim.reference import Reference
 from rollswarm.node.owner.orders import diff_settings
 from rollswarm.node.policy import loading
@@ -54,7 +54,9 @@ def test_a_run_starts_exactly_where_an_exported_adapter_ended(tmp_path, model_fo
     assert second.context.policy.hash() == second.run.state.policy_hash
 
     def changes(**lora):
-        return diff_settings(second.run, str(model_folder), LoraSettings(**lora), second.run.state.recipe)
+        return diff_settings(
+            second.run, ModelSettings(name=str(model_folder)), LoraSettings(**lora), second.run.state.recipe
+        )
 
     assert not changes(init=str(tmp_path / "adapter")) and not changes(init=str(tmp_path / "adapter"), rank=4)
     for lora in ({"init": "other/adapter"}, {"rank": 4, "alpha": 8}):
@@ -185,6 +187,13 @@ def test_a_finished_folder_refuses_other_settings_unless_there_are_steps_to_take
     with machine.folder.current_run() as run:
         assert run.state.recipe == recipe
         assert (
-            len(diff_settings(run, str(model_folder), None, recipe.model_copy(update={"training": longer})))
+            len(
+                diff_settings(
+                    run,
+                    ModelSettings(name=str(model_folder)),
+                    None,
+                    recipe.model_copy(update={"training": longer}),
+                )
+            )
             == 2
         )

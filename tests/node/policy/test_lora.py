@@ -14,7 +14,7 @@ from kit.reference_trainer import CPU, ReferenceTrainer
 from kit.runs import write_run
 from rollswarm.node import NodeError
 from rollswarm.node.commands.audit import audit
-from rollswarm.node.config.settings import LoraSettings
+from rollswarm.node.config.settings import LoraSettings, ModelSettings
 from rollswarm.node.inference.engine import TransformersEngine
 from rollswarm.node.inference.selfcheck import NumericsCheck
 from rollswarm.node.owner.orders import prepare_amendment
@@ -167,9 +167,9 @@ async def test_an_audit_rebuilds_every_version_and_does_not_take_a_missing_base_
 )
 def test_lora_cannot_be_amended(trained, model_folder, lora, said):
     run, key = trained.run, trained.folder.owner_key
-    assert prepare_amendment(run, str(model_folder), LORA, run.state.recipe, key) is None
+    assert prepare_amendment(run, ModelSettings(name=str(model_folder)), LORA, run.state.recipe, key) is None
     with pytest.raises(NodeError, match=f"^{said}, but a run cannot change that"):
-        prepare_amendment(run, str(model_folder), lora, run.state.recipe, key)
+        prepare_amendment(run, ModelSettings(name=str(model_folder)), lora, run.state.recipe, key)
 
 
 def test_targets_choose_layers_by_the_ends_of_their_names(model_folder, tmp_path):

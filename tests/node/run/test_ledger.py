@@ -8,6 +8,7 @@ import pytest
 
 from kit.runs import NOTHING, OWNER, TRAINER, commit, manifest, recipe
 from rollswarm.node import NodeError
+from rollswarm.node.config.settings import ModelSettings
 from rollswarm.node.owner.orders import prepare_amendment, sign_peer_order
 from rollswarm.node.recipe import Access
 from rollswarm.node.records import CommitKind, Contribution, Order, OrderKind
@@ -166,14 +167,17 @@ def test_a_ledger_from_a_later_release_or_a_damaged_one_is_named(run, tmp_path):
 
 def test_an_edit_is_a_difference_or_is_refused_by_name(run, tmp_path):
     key = tmp_path / "owner.key"
-    assert prepare_amendment(run, "m", None, recipe(), key) is None
+    model = ModelSettings(name="m")
+    assert prepare_amendment(run, model, None, recipe(), key) is None
     with pytest.raises(NodeError, match=r"training\.steps.*owner's key"):
-        prepare_amendment(run, "m", None, recipe(steps=7), key)
+        prepare_amendment(run, model, None, recipe(steps=7), key)
     key.write_bytes(OWNER.to_bytes())
-    assert prepare_amendment(run, "m", None, recipe(steps=7), key).differences == ["training.steps: 100 → 7"]
+    assert prepare_amendment(run, model, None, recipe(steps=7), key).differences == [
+        "training.steps: 100 → 7"
+    ]
     for name, edited, setting in [("other", recipe(), "model.name"), ("m", recipe(seed=1), "training.seed")]:
         with pytest.raises(NodeError, match=f"^{setting}: .* cannot change"):
-            prepare_amendment(run, name, None, edited, key)
+            prepare_amendment(run, ModelSettings(name=name), None, edited, key)
 
 
 def test_orders_about_peers_decide_who_may_work_and_leave_an_ended_run_ended(run, tmp_path):

@@ -84,7 +84,7 @@ def test_weights_are_amended_without_new_files_and_an_environments_code_is_the_t
         other.close()
         return other.recipe(machine.run.state.recipe.verification)
 
-    changes = orders.diff_settings(machine.run, suite.settings.model.name, None, amended := recipe())
+    changes = orders.diff_settings(machine.run, suite.settings.model, None, amended := recipe())
     assert list(changes.values()) == ["tasks.mix: walk 1, say 1 → walk 3, say 1"]
     assert suite.with_recipe(amended) is suite
     (tmp_path / "game.py").write_text((tmp_path / "game.py").read_text().replace("% 8", "% 9"))
