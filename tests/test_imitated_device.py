@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -100,6 +100,18 @@ def check_running_out_of_memory(card):
     assert card.out_of_memory_errors == 3
 
 
+def check_a_failed_backward_pass_holds_no_memory(card):
+    weight = torch.ones(100, device=card.device, requires_grad=True)
+    for allocations in range(5):
+        loss = (weight.exp() * weight.sin()).sum()
+        card.fail_next(after=allocations)
+        with suppress(torch.OutOfMemoryError):
+            loss.backward()
+        del loss
+        assert weight.grad is None
+        assert card.allocated == weight.nbytes
+
+
 def check_signatures(card):
     card.signatures.clear()
     for length in (2, 3, 2):
@@ -130,7 +142,7 @@ def check_a_model_has_the_bits_of_the_cpu(card):
             logits = model(input_ids=ids, attention_mask=padding).logits
         return logits, *torch.autograd.grad(logits.float().logsumexp(-1).sum(), list(model.parameters()))
 
-    on_cpu = tiny_model("qwen3")
+    on_cpu = tiny_model("qwen3", tie_word_embeddings=True)
     on_card = copy.deepcopy(on_cpu).to(card.device)
     for autocast in (False, True):
         results = zip(
@@ -147,6 +159,7 @@ if __name__ == "__main__":
     check_accounting(card)
     check_refusals(card)
     check_running_out_of_memory(card)
+    check_a_failed_backward_pass_holds_no_memory(card)
     check_signatures(card)
     check_only_grouped_float32_attention_is_quadratic(card)
     check_a_model_has_the_bits_of_the_cpu(card)

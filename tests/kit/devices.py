@@ -134,6 +134,7 @@ def install(capacity=None):
         _run_backward_on_calling_thread()
         _record_numpy_calls()
         _support_deepcopy()
+        _support_printing()
     _card.capacity = capacity
     return _card
 
@@ -367,6 +368,20 @@ def _register_kernels():
         library.impl(name, functools.partial(_run_named_kernel, name), "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("scaled_dot_product_attention", _attention, key)
+        library.impl("_has_compatible_shallow_copy_type", _may_assign_data, key)
+    library.impl("histc", _histogram, "PrivateUse1")
+
+
+def _may_assign_data(tensor, source):
+    """Allow `tensor.data = source` between the CPU and the card, so that `Module.to` keeps weights tied."""
+    is_subclass = [torch._C._dispatch_keys(value).has(DispatchKey.Python) for value in (tensor, source)]
+    return not (tensor.is_meta or source.is_meta) and is_subclass[0] == is_subclass[1]
+
+
+def _histogram(values, *args):
+    """Take integers too, as CUDA does. transformers counts each expert's tokens with them."""
+    floats = values if values.is_floating_point() else values.float()
+    return _run_kernel(aten.histc.default, floats, *args).to(values.dtype)
 
 
 def _attention(
@@ -452,7 +467,14 @@ def _run_backward_on_calling_thread():
 
     def run_here(*args, **kwargs):
         with torch.autograd.set_multithreading_enabled(False):
-            return run_backward(*args, **kwargs)
+            try:
+                return run_backward(*args, **kwargs)
+            except Exception:
+                # A device's own thread would drop the tasks left in its queue, and the gradients that they
+                # hold. The calling thread does so only in its next backward pass.
+                with torch.inference_mode(False):
+                    torch.zeros((), device=_CPU, requires_grad=True).backward()
+                raise
 
     torch.autograd._engine_run_backward = run_here
 
@@ -479,3 +501,9 @@ def _support_deepcopy():
         return torch.empty(0, dtype=torch.uint8, device=_card.device).set_(storage).clone().untyped_storage()
 
     torch.UntypedStorage.clone = clone
+
+
+def _support_printing():
+    """Format a tensor's values on the CPU, since torch does that in float64."""
+    to_float64 = torch._tensor_str.tensor_totype
+    torch._tensor_str.tensor_totype = lambda tensor: to_float64(tensor.cpu())
