@@ -1,5 +1,6 @@
 # docker build --tag rollswarm .
 # Without a GPU, add --build-arg TORCH=cpu. TORCH_INDEX=URL takes torch from any other package index.
+# --build-arg VLLM=yes adds vLLM, and the compilers that it needs at run time.
 FROM python:3.11-slim AS build
 
 ARG TORCH=
@@ -18,8 +19,22 @@ RUN case "$TORCH" in \
     && pip install --constraint constraints.txt ${index:+--no-deps --index-url "$index"} torch
 COPY . .
 RUN pip install --constraint constraints.txt .
+# vLLM requires its own versions of torch and transformers, so the constraints do not apply to it.
+ARG VLLM=
+RUN case "$VLLM" in \
+        "") ;; \
+        yes) pip install ".[vllm]" ;; \
+        *) echo "VLLM is \"$VLLM\", but must be yes or empty." >&2; exit 1 ;; \
+    esac
 
 FROM python:3.11-slim
+
+# Under vLLM, Triton compiles C and torch.compile may compile C++. Python's headers are in the base image.
+ARG VLLM=
+RUN if [ -n "$VLLM" ]; then \
+        apt-get update && apt-get install --yes --no-install-recommends gcc g++ libc6-dev \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 
 # A default container cannot run bubblewrap, so the image has none and refuses rewards that execute completions.
 # /data is the user's home, so it holds the node's folder and the Hugging Face cache.

@@ -10,6 +10,7 @@ x-node: &node
     args:
       TORCH: ${TORCH:-}
       TORCH_INDEX: ${TORCH_INDEX:-}
+      VLLM: ${VLLM:-}
   init: true
   # Status 0 means that the run has ended. Docker cannot tell 75, which a restart may fix, from 77 or 78.
   restart: on-failure:5

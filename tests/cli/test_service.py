@@ -50,6 +50,11 @@ def test_the_unit_restarts_only_after_what_may_pass(error, status):
     assert status not in listed("SuccessExitStatus")
 
 
+def test_the_unit_may_load_what_is_compiled_into_its_home():
+    home = re.search(r"^Environment=HOME=(\S+)", UNIT, re.M)[1]
+    assert home in re.search(r"^ExecPaths=(.*)", UNIT, re.M)[1].split()
+
+
 def test_a_json_log_has_standard_output_to_itself_and_ends_with_the_fault():
     done = subprocess.run([sys.executable, "-c", FAULTY], capture_output=True, text=True, check=False)
     warning, end = map(json.loads, done.stdout.splitlines())

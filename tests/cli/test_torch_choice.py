@@ -93,6 +93,20 @@ def test_newer_pins_are_installed_from_the_index_that_was_chosen_before(tmp_path
     assert machine.index == CPU_INDEX
 
 
+@pytest.mark.parametrize("choice", ["", "yes", "no"])
+def test_the_image_has_a_c_compiler_exactly_if_it_has_vllm(tmp_path, choice):
+    machine = Machine(tmp_path)
+    machine._write_program("bin/apt-get", 'echo "$@" >> calls')
+    machine._write_program("bin/rm", "true")
+    stages = (ROOT / "Dockerfile").read_text().replace("\\\n", "").split("\nFROM ")[1:]
+    assert all("\nARG VLLM=\n" in stage for stage in stages)
+    steps = [re.search(r"^RUN (.*\$VLLM.*)", stage, re.M)[1] for stage in stages]
+    result = machine._run(["sh", "-c", " && ".join(steps)], {"VLLM": choice})
+    installed = set((tmp_path / "calls").read_text().split())
+    assert (result.returncode != 0) == (choice == "no")
+    assert {".[vllm]", "gcc", "libc6-dev"} <= installed if choice == "yes" else not installed
+
+
 def test_compose_passes_on_each_of_the_images_arguments():
     declared = re.findall(r"^ARG (\w+)", (ROOT / "Dockerfile").read_text(), re.M)
     passed = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["x-node"]["build"]["args"]
