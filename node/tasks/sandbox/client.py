@@ -23,6 +23,16 @@ _ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
 """The sandbox's whole environment. It makes scores repeatable, and avoids threads, which are not allowed."""
 _HEADER_BYTES = 8
 """The size of the length that comes before each message to the server."""
+_APPARMOR_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+_APPARMOR_REMEDY = (
+    "AppArmor restricts user namespaces on this machine (kernel.apparmor_restrict_unprivileged_userns = 1), "
+    "as on Ubuntu 24.04. Keep that on, and load the profile that allows them to /usr/bin/bwrap: "
+    "`sudo apt install apparmor-profiles && "
+    "sudo cp /usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/ && "
+    "sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict`. "
+    "In a container, the container must allow them too."
+)
+_USUAL_REMEDY = "It needs Linux, the package bubblewrap, and permission to create user namespaces."
 
 _Answer = float | str | list[Any]
 """A score, a sentence if the task is at fault, or the Python tool's output and whether it failed."""
@@ -109,10 +119,24 @@ def open_sandbox(grader: str, seconds: int, memory: int) -> Sandbox:
     try:
         return Sandbox(grader, seconds, memory)
     except (NodeError, OSError) as error:
+        remedy = _APPARMOR_REMEDY if _is_blocked_by_apparmor() else _USUAL_REMEDY
         raise NodeError(
-            f"runs untrusted text as code, which it does only under bubblewrap, and {error}. "
-            "It needs Linux, the package bubblewrap, and permission to create user namespaces."
+            f"runs untrusted text as code, which it does only under bubblewrap, and {error}. {remedy}"
         ) from None
+
+
+def _is_blocked_by_apparmor() -> bool:
+    """Return whether AppArmor restricts user namespaces, and bubblewrap cannot set up even a plain sandbox.
+
+    The restriction stays on once bubblewrap has a profile, so it alone explains no failure.
+    """
+    try:
+        if _APPARMOR_RESTRICTION.read_text().strip() != "1":
+            return False
+        plain_sandbox = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", sys.executable, "--version"]
+        return subprocess.run(plain_sandbox, capture_output=True).returncode != 0
+    except OSError:  # The kernel has no such restriction, or bubblewrap is not installed.
+        return False
 
 
 @dataclass(frozen=True)

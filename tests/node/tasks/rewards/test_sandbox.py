@@ -11,6 +11,7 @@ import pytest
 from kit.tasks.rewards import STAGE, marks, needs_bubblewrap, open_scorer, replies, score, survivors, task
 from kit.tasks.sources import public_data
 from rollswarm.node import NodeError
+from rollswarm.node.tasks.sandbox import client
 
 DOUBLE = task(
     'import math\n\ndef double(x):\n    """Twice x."""\n',
@@ -296,6 +297,30 @@ def test_without_a_working_bubblewrap_they_are_refused_with_the_reason(tmp_path,
     (tmp_path / "bwrap").chmod(0o755)
     with pytest.raises(NodeError, match=r"the sandbox failed \(bwrap: No permissions\)"):
         open_scorer(f"builtin:{name}")
+
+
+@pytest.mark.parametrize(
+    ("restriction", "bwrap", "is_named"),
+    [
+        ("1\n", "exit 1", True),
+        ("0\n", "exit 1", False),
+        (None, "exit 1", False),
+        ("1\n", None, False),
+        ("1\n", 'case "$*" in *--version) ;; *) exit 1 ;; esac', False),
+    ],
+    ids=["restricted", "unrestricted", "no AppArmor", "no bubblewrap", "another failure"],
+)
+def test_apparmor_is_named_only_where_it_is_the_cause(tmp_path, monkeypatch, restriction, bwrap, is_named):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(client, "_APPARMOR_RESTRICTION", tmp_path / "restriction")
+    if restriction:
+        (tmp_path / "restriction").write_text(restriction)
+    if bwrap:
+        (tmp_path / "bwrap").write_text(f"#!/bin/sh\n{bwrap}")
+        (tmp_path / "bwrap").chmod(0o755)
+    with pytest.raises(NodeError, match="only under bubblewrap") as raised:
+        client.open_sandbox("maths", 1, 64)
+    assert ("apparmor_parser -r" in str(raised.value)) == is_named
 
 
 @needs_bubblewrap
