@@ -25,6 +25,8 @@ class Unreadable(enum.Enum):
     """An answer cell such as 3,5, which may be a decimal or a list."""
     PARENTHESES = enum.auto()
     """An answer cell such as (5), which in accounts is negative."""
+    ACCOUNTING_SIGN = enum.auto()
+    """An answer cell such as 5-, 5 CR or △5, whose mark may make it negative."""
     LOST_DIGITS = enum.auto()
     """An answer cell such as 1.23457E+11: a long integer that a spreadsheet or a float has rounded."""
 
@@ -81,6 +83,19 @@ _NOT_A_VALUE_AFTER = re.compile(
 _PART_OF_LIST = re.compile(r"[(\[]?(?:[a-zA-Z]|more|less|fewer|above|below)[)\]]?")  # (3, y); 3 or more
 _SENTENCE_PART = re.compile(r"\n|[.,;] ")
 _ACCOUNTING = re.compile(r"([$€£]?) ?\(([$€£]?) ?(\d[\d,]*+(?:\.\d++)?)\)")  # ($5) or $(5)
+_SIGN_BEFORE = re.compile(r"(?:[△▲\u2014]|(?:CR|DR|Cr|Dr)\.?) ?[$€£¥]?")  # △5, CR 5
+_SIGN_AFTER = re.compile(
+    r"""
+    (?: \ ? (?: [$€£¥%)] | [A-Z]{3} ) )? \ ?
+    (?: [-\u2014]++ \ ? [$€£¥%]?                            # 5- or 5 EUR-, but 5.- and 5/- are 5
+      | \(? (?: CR | DR | DB | [Cc]r | [Dd]r ) \.? \)?      # 5 CR, but not 5 dB
+    ) \.?
+    """,
+    re.VERBOSE,
+)
+_ANGLE_BRACKETS = re.compile(r"<[$€£¥]?[\d,.]++>")  # <5>
+_PARENTHESIS_BEFORE = re.compile(r"(?:[$€£¥₹]|[A-Z]{3})? ?\( ?(?:[$€£¥₹]|[A-Z]{3})? ?")  # USD (5)
+_PARENTHESIS_AFTER = re.compile(r"[^()]{0,12}\) ?[^\s()]{0,8}")  # (5%), (5) USD
 _ROUNDED_INTEGER = re.compile(
     r"""
     -? \d \. (?: \d{5} E\+ (?:1[1-9]|[2-9]\d)               # 1.23457E+11, from a spreadsheet
@@ -204,15 +219,20 @@ def read_cell(cell: Any) -> Reading:
     marked = extract_marked_answer(text)
     if marked is None:
         text = ANSWER_PHRASE.split(text)[-1]
-    text = _strip_markup(text if marked is None else marked)
+    written = text if marked is None else marked
+    if _ANGLE_BRACKETS.fullmatch(written.strip()):  # In a reply these are only emphasis.
+        return Unreadable.ACCOUNTING_SIGN
+    text = _strip_markup(written)
     if _ROUNDED_INTEGER.fullmatch(text):
         return Unreadable.LOST_DIGITS
     if _ACCOUNTING.fullmatch(text) and not _read_accounting_number(text):
         return Unreadable.PARENTHESES
     reading = _read_only_number(text)
-    if not isinstance(reading, Unreadable) and has_decimal_comma(text):
-        return Unreadable.DECIMAL_COMMA
-    return reading
+    if isinstance(reading, Unreadable):
+        return reading
+    if doubt := _doubt_about_sign(text):
+        return doubt
+    return Unreadable.DECIMAL_COMMA if has_decimal_comma(text) else reading
 
 
 def cell_to_text(cell: Any) -> str:
@@ -262,6 +282,21 @@ def _read_accounting_number(text: str) -> tuple[Quantity] | None:
         return None
     numerals = find_numerals(f"-{currency}{amount}")
     return (numerals[0].quantity,) if len(numerals) == 1 and numerals[0].quantity else None
+
+
+def _doubt_about_sign(text: str) -> Unreadable | None:
+    """Find a mark around a cell's last number that accounts use for a minus, and that its reading ignores."""
+    if _read_accounting_number(text) or not (numerals := find_numerals(text)):
+        return None
+    numeral = numerals[-1]
+    before = text[: numeral.start].rpartition("=")[2].lstrip()
+    after = text[numeral.end :]
+    if _SIGN_BEFORE.fullmatch(before) or _SIGN_AFTER.fullmatch(after):
+        return Unreadable.ACCOUNTING_SIGN
+    is_unsigned_decimal = not re.search(r"[-/]", text[numeral.start : numeral.end])
+    if is_unsigned_decimal and _PARENTHESIS_BEFORE.fullmatch(before) and _PARENTHESIS_AFTER.fullmatch(after):
+        return Unreadable.PARENTHESES
+    return None
 
 
 def _read_only_number(text: str) -> Reading:

@@ -31,13 +31,17 @@ _CAUSES_AND_REMEDIES = {
         "cannot tell whether parentheses make the number negative",
         "Write it with a minus, or without the parentheses",
     ),
+    Unreadable.ACCOUNTING_SIGN: (
+        "cannot tell whether an accountant's mark, as in 5- or 5 CR, makes the number negative",
+        "Write it with a minus in front, or without the mark",
+    ),
     Unreadable.LOST_DIGITS: (
         "finds a large number that has lost its last digits, as in a spreadsheet or a float,",
         "Store all its digits as text. If it is meant to be rounded, write it as in 6.02214e23",
     ),
 }
-_MAY_BE_MISREAD = re.compile(r"^\(\d++(?:\.\d++)?\)$|^-?\d\.\d++[eE]\+\d\d$")
-"""A number in parentheses, as accountants write a negative, or in a spreadsheet's scientific notation."""
+_MAX_AMOUNT_CHARS = 60
+"""A longer answer is no amount from a spreadsheet, and is not worth the time that reading it takes."""
 _DATE_OR_RANGE = re.compile(
     r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?:[ T][\d:.]++)?|\d++(?:\.\d++)?[-\u2013~]\d++(?:\.\d++)?"
 )
@@ -79,15 +83,25 @@ def check_math_answer(columns: Mapping[str, Any]) -> str:
             f'finds a date or a range in "answer" ({_preview(answer)}), and would work it out as arithmetic. '
             "Use builtin:exact, or write an interval as in [3, 5]"
         )
-    if _MAY_BE_MISREAD.match(text):
-        reading = read_cell(text)
-        if isinstance(reading, Unreadable):
-            return _explain_unreadable(reading, answer)
+    if doubt := _doubt_about_amount(text):
+        return _explain_unreadable(doubt, answer)
     if text.count("{") - text.count("\\{") != text.count("}") - text.count("\\}"):
         return f'finds braces that do not match in "answer" ({_preview(answer)}). Fix its LaTeX'
     if " " in text and is_unmarked_solution(text):
         return f'cannot tell which number is the answer in "answer" ({_preview(answer)}). {_MARK_ANSWER_HINT}'
     return ""
+
+
+def _doubt_about_amount(text: str) -> Unreadable | None:
+    """Return why a number, as accounts or spreadsheets write it, would be misread by `builtin:math` too."""
+    if len(text) > _MAX_AMOUNT_CHARS:
+        return None
+    reading = read_cell(text)
+    if reading is Unreadable.PARENTHESES:  # (1,200) is a pair, and LaTeX's parentheses only group.
+        return None if "," in text or "\\" in text else reading
+    if reading is Unreadable.ACCOUNTING_SIGN or reading is Unreadable.LOST_DIGITS:
+        return reading
+    return None
 
 
 def _check_present(answer: Any) -> str:
