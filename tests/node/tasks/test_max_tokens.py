@@ -3,18 +3,15 @@
 from contextlib import closing
 
 import pytest
-import torch
 
 from kit.models import save_tiny_model
+from kit.reference_trainer import ReferenceTrainer
 from kit.runs import write_run
 from kit.tasks.episodes import staged
 from rollswarm.node import RunConfig, evaluate
 from rollswarm.node.commands import evaluate as evaluate_command
-from rollswarm.node.commands.train import _open_or_create_run
 from rollswarm.node.owner.orders import requested_recipe
-from rollswarm.node.policy.compute import Compute
 from rollswarm.node.recipe import Sampling
-from rollswarm.node.report.activity import Activity
 from rollswarm.node.run.folder import Folder
 from rollswarm.node.tasks.max_tokens import choose_max_tokens
 from rollswarm.node.tasks.suite import TaskSuite
@@ -56,32 +53,44 @@ def test_a_stored_recipe_that_leaves_it_out_still_means_256():
     assert Sampling.decode(b"\x80").max_tokens == 256
 
 
-def opened(config, home):
-    """Return the run's limit, the trainer's, and whether the run file asks for an amendment."""
-    folder = Folder(home)
-    folder.create()
-    compute = Compute("cpu", torch.get_num_threads())
-    with closing(TaskSuite.load(config.settings, config.folder)) as suite:
-        run, context = _open_or_create_run(folder, suite, config.folder, compute, Activity(), None)
-        with run:
-            recipe = run.state.recipe
-            is_amended = requested_recipe(run, suite) != recipe
-    return recipe.sampling.max_tokens, context.suite.settings.sampling.max_tokens, is_amended
-
-
-@pytest.mark.parametrize(("at_creation", "kept"), [({}, 2048), ({"max_tokens": 256}, 256)])
-def test_a_run_keeps_its_limit_when_it_is_resumed_or_evaluated(tmp_path, monkeypatch, at_creation, kept):
-    """An earlier release wrote 256 into the recipe, as an explicit 256 does."""
-    run_file = write_run(tmp_path, save_tiny_model(tmp_path / "model", max_position_embeddings=8192))
+def unset_run_file(folder):
+    model = save_tiny_model(folder / "model", max_position_embeddings=8192)
+    training = {"steps": 1, "groups_per_step": 1}
+    run_file = write_run(folder, model, training=training, sampling={"group_size": 2}, eval={"tasks": 2})
     run_file.write_text(run_file.read_text().replace("max_tokens = 8", ""))
-    home = tmp_path / "home"
-    assert opened(RunConfig(run_file, sampling=at_creation), home) == (kept, kept, False)
-    assert opened(RunConfig(run_file), home) == (kept, kept, False)
-    assert opened(RunConfig(run_file, sampling={"max_tokens": 300}), home) == (kept, 300, True)
+    return run_file
+
+
+@pytest.mark.parametrize(("at_creation", "kept"), [("", 2048), ("max_tokens = 256", 256)])
+def test_a_run_keeps_its_limit_when_it_is_amended_or_evaluated(tmp_path, monkeypatch, at_creation, kept):
+    """An earlier release wrote 256 into the recipe, as an explicit 256 does."""
+    run_file = unset_run_file(tmp_path)
+    first_file = run_file.with_name("first.toml")
+    first_file.write_text(run_file.read_text().replace("[sampling]", f"[sampling]\n{at_creation}"))
+    run = ReferenceTrainer(first_file, tmp_path / "home").run
+    assert run.state.recipe.sampling.max_tokens == kept
+
+    def requested(**sampling):
+        with closing(TaskSuite.load(RunConfig(run_file, sampling=sampling).settings, tmp_path)) as suite:
+            return requested_recipe(run, suite)
+
+    assert requested() == run.state.recipe
+    assert requested(max_tokens=300).sampling.max_tokens == 300
 
     def report_limit(suite, *_, **__):
         raise LookupError(suite.settings.sampling.max_tokens)
 
     monkeypatch.setattr(evaluate_command, "evaluate_tasks", report_limit)
     with pytest.raises(LookupError, match=f"^{kept}$"):
-        evaluate(run_file, home)
+        evaluate(run_file, tmp_path / "home")
+
+
+@pytest.mark.slow
+def test_a_trainer_creates_a_run_with_the_chosen_limit_and_resumes_it_unchanged(nodes, tmp_path):
+    run_file, home = unset_run_file(tmp_path), tmp_path / "home"
+    nodes.train(run_file, home, workers=1).ends()
+    run_file.write_text(run_file.read_text().replace("steps = 1", "steps = 2"))
+    output = nodes.train(run_file, home, workers=1).ends()
+    assert [line for line in output.splitlines() if "Amending" in line] == ["Amending training.steps: 1 → 2"]
+    with Folder(home).current_run() as run:
+        assert (run.state.step, run.state.recipe.sampling.max_tokens) == (2, 2048)
