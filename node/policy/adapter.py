@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,14 @@ from ..errors import NodeError, describe_error
 from ..recipe import Lora
 
 
-def attach(model: PreTrainedModel, lora: Lora) -> None:
-    """Freeze the model, and inject a float32 LoRA adapter whose weights are not yet initialized."""
+def attach(model: PreTrainedModel, lora: Lora, *, skips_towers: bool = True) -> None:
+    """Freeze the model, and inject a float32 LoRA adapter whose weights are not yet initialized.
+
+    With `skips_towers`, a multimodal model's vision or audio tower is not adapted. No text passes through it.
+    """
     from peft import LoraConfig, inject_adapter_in_model
 
-    targets = _target_layers(model, lora)
+    targets = _target_layers(model, lora, skips_towers)
     # A is [rank, in] and B is [out, rank], so it does not matter that Conv1D stores its weight transposed.
     adapter_size = lora.rank * sum(sum(layer.get_parameter("weight").shape) for layer in targets.values())
     model_size = model.num_parameters()
@@ -52,6 +55,22 @@ def attach(model: PreTrainedModel, lora: Lora) -> None:
         ) from None
     for weight in lora_weights(model).values():
         weight.data = weight.data.float()
+
+
+def language_model_prefix(model: PreTrainedModel) -> str:
+    """Return how names in a multimodal model's language model start, or "" for a model of text alone."""
+    if model.config.get_text_config() is model.config:
+        return ""
+    decoder = model.get_decoder()
+    return next((f"{name}." for name, module in model.named_modules() if name and module is decoder), "")
+
+
+def language_model_filter(model: PreTrainedModel) -> Callable[[str], bool]:
+    """Return a test of whether a layer or tensor, by its name, is in the language model or the LM head."""
+    lm_head = model.get_output_embeddings()
+    head_prefixes = [f"{name}." for name, module in model.named_modules() if module is lm_head]
+    prefixes = (language_model_prefix(model), *head_prefixes)
+    return lambda name: f"{name}.".startswith(prefixes)
 
 
 def lora_weights(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -102,15 +121,27 @@ def merge(model: PreTrainedModel) -> None:
     del model.peft_config
 
 
-def save(model: PreTrainedModel, base_name: str | None, folder: Path) -> None:
-    """Save the adapter as `PeftModel.save_pretrained` does, but without looking its base up on the hub."""
+def save(
+    model: PreTrainedModel,
+    base_name: str | None,
+    folder: Path,
+    rename: Callable[[str], str | None] = lambda name: name,
+) -> None:
+    """Save the adapter as `PeftModel.save_pretrained` does, but without looking its base up on the hub.
+
+    `rename` gives the name under which to save each layer and tensor, or None to leave it out.
+    """
     config: Any = model.peft_config["default"]  # pyright: ignore[reportIndexIssue]
     config.base_model_name_or_path = base_name
     config.inference_mode = True
     # Restore the full names. peft shortens them, and on loading can take a short one to mean MoE experts.
-    config.target_modules = list(_lora_layers(model))
+    config.target_modules = [saved_name for name in _lora_layers(model) if (saved_name := rename(name))]
     config.save_pretrained(folder)
-    tensors = {f"base_model.model.{name}": weight.detach() for name, weight in lora_weights(model).items()}
+    tensors = {
+        f"base_model.model.{saved_name}": weight.detach()
+        for name, weight in lora_weights(model).items()
+        if (saved_name := rename(name))
+    }
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
@@ -122,7 +153,7 @@ def _lora_layers(model: PreTrainedModel) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
-def _target_layers(model: PreTrainedModel, lora: Lora) -> dict[str, nn.Module]:
+def _target_layers(model: PreTrainedModel, lora: Lora, skips_towers: bool) -> dict[str, nn.Module]:
     """Return the layers that `lora.targets` names, or by default every linear layer but the LM head.
 
     A layer whose weight is tied is never a target, since merging would change the other layer too.
@@ -133,6 +164,9 @@ def _target_layers(model: PreTrainedModel, lora: Lora) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and uses[id(module.weight)] == 1
     }
+    if skips_towers:
+        is_in_language_model = language_model_filter(model)
+        linear = {name: module for name, module in linear.items() if is_in_language_model(name)}
     for target in lora.targets:
         if not any(f".{name}".endswith(f".{target}") for name in linear):
             raise NodeError(

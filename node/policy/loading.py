@@ -135,14 +135,13 @@ def model_shape(facts: ModelInfo) -> ModelShape:
 
     The config may be untrusted, so it is built on the meta device, within limits, and then checked.
     """
-    lora = facts.adapter.lora if facts.adapter else None
     base_size = facts.base.size if facts.base else 0
     expected_layout = (facts.layout_hash, facts.start.size, base_size)
     with _building_model():
-        if lora:
+        if facts.adapter:
             import peft  # noqa: F401 (imported here so that it does not count against the limits below)
         with limit_memory_growth(_MAX_META_BUILD_BYTES), _limit_module_count(), torch.device("meta"):
-            meta_policy = Policy(_instantiate(facts.config, lora))
+            meta_policy = Policy(_instantiate(facts.config, facts.adapter))
         # Checked before any memory is spent, so that a config cannot ask for more than the weights.
         if (meta_policy.layout_hash(), meta_policy.size, meta_policy.base_size) != expected_layout:
             raise ValueError("its tensors are not those that the manifest describes")
@@ -156,7 +155,7 @@ def build_without_memory(facts: ModelInfo) -> PreTrainedModel:
     """Build a manifest's model in float32, with meta parameters, and buffers on the CPU."""
     model_shape(facts)
     with _building_model():
-        model = _instantiate(facts.config, facts.adapter.lora if facts.adapter else None)
+        model = _instantiate(facts.config, facts.adapter)
         set_rope_frequencies(model, facts.rope_frequencies)
     return model
 
@@ -165,12 +164,12 @@ def build_policy(
     facts: ModelInfo,
     device: torch.device,
     dtype: torch.dtype = torch.float32,
-    plan: MemoryPlan = MemoryPlan(),  # noqa: B008 (frozen)
+    plan: MemoryPlan | None = None,
 ) -> Policy:
     """Build the policy that a manifest describes, to compute in `dtype`. Its weights are not yet loaded."""
     model = build_without_memory(facts)
     adapter_weights = set(adapter.lora_weights(model).values())
-    stores_bfloat16 = plan.compact or dtype == torch.bfloat16
+    stores_bfloat16 = (plan is not None and plan.compact) or dtype == torch.bfloat16
     try:
         allocate(
             model,
@@ -328,7 +327,13 @@ def _with_adapter(
     base_hash = base.hash()
     adapted.base_hash = base_hash
     start = shards.write(adapted.serialize())
-    return adapted, Adapter(lora=lora, base_hash=base_hash, start=start, init=settings.init_fingerprint)
+    return adapted, Adapter(
+        lora=lora,
+        base_hash=base_hash,
+        start=start,
+        init=settings.init_fingerprint,
+        skips_towers=True if adapter.language_model_prefix(base.model) else None,
+    )
 
 
 def _adapter_settings(settings: LoraSettings, saved: SavedAdapter | None, base: PreTrainedModel) -> Lora:
@@ -348,15 +353,15 @@ def _limit_module_count() -> Iterator[None]:
         yield
 
 
-def _instantiate(config: str, lora: Lora | None) -> PreTrainedModel:
+def _instantiate(config: str, adapter_facts: Adapter | None) -> PreTrainedModel:
     """Build a model in float32, with its parameters on the meta device."""
     with no_init_weights(), parameters_on_meta_device():
         model = AutoModelForCausalLM.from_config(
             _parse_config(config), dtype=torch.float32, trust_remote_code=False
         )
     model.tie_weights()
-    if lora:
-        adapter.attach(model, lora)
+    if adapter_facts:
+        adapter.attach(model, adapter_facts.lora, skips_towers=bool(adapter_facts.skips_towers))
     return model
 
 

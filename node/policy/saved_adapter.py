@@ -1,6 +1,7 @@
 """Reading the saved peft adapter that `lora.init` names, which becomes a run's version 0."""
 
 import json
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,8 @@ _BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 """Values of peft's `init_lora_weights` that also rewrite the base model's weights."""
 _PEFT_DEFAULT_RANK = 8
 _PEFT_DEFAULT_ALPHA = 8
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,10 @@ class SavedAdapter:
     def copy_to(self, model: PreTrainedModel) -> None:
         """Copy the weights into a model's adapter. Layers that this one lacks keep their initial weights."""
         destination = adapter.lora_weights(model)
-        for key, values in self.weights.items():
+        weights = self._without_towers(model)
+        if any(self.weights[key].any() for key in self.weights.keys() - weights if ".lora_B." in key):
+            log.warning("lora.init: what %s learned outside the language model is left out", self.name)
+        for key, values in weights.items():
             if key not in destination:
                 raise NodeError(
                     f'lora.init: "{self.name}" adapts {_layer_of(key)}, and lora.targets leaves that out. '
@@ -109,8 +115,11 @@ class SavedAdapter:
         They are short names such as "q_proj". If those would match other layers too, they are full names,
         unless there are more of those than `lora.targets` may hold.
         """
-        layers = sorted({_layer_of(key) for key in self.weights})
-        modules = [name for name, _ in model.named_modules()]
+        layers = sorted({_layer_of(key) for key in self._without_towers(model)})
+        if not layers:
+            raise NodeError(f'lora.init: "{self.name}" adapts no layer of the language model. Remove it.')
+        is_in_language_model = adapter.language_model_filter(model)
+        modules = [name for name, _ in model.named_modules() if is_in_language_model(name)]
         if unknown := sorted(set(layers).difference(modules)):
             raise self._wrong_model_error(f"it adapts {unknown[0]}")
         short_names = {layer.rpartition(".")[2] for layer in layers}
@@ -118,6 +127,12 @@ class SavedAdapter:
         if len(matched) > len(layers) and len(layers) <= MAX_TARGETS:
             return tuple(layers)
         return tuple(sorted(short_names))
+
+    def _without_towers(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """Return the weights but those for the model's vision or audio tower, which a run does not adapt."""
+        is_in_language_model = adapter.language_model_filter(model)
+        towers = {name for name, _ in model.named_modules() if not is_in_language_model(name)}
+        return {key: values for key, values in self.weights.items() if _layer_of(key) not in towers}
 
     def _wrong_model_error(self, reason: str) -> NodeError:
         return NodeError(

@@ -3,7 +3,7 @@
 import datetime
 import re
 from pathlib import PurePath
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -58,6 +58,12 @@ class Adapter(Message):
     """The adapter's values in version 0."""
     init: Fingerprint | None = None
     """The fingerprint of the name in `lora.init`, if version 0 is an adapter that was trained before."""
+    skips_towers: Literal[True] | None = None
+    """True if the model is multimodal and `lora.targets` selects only layers of its language model.
+
+    With None, they select among all the model's layers. A release that lacks this field builds more tensors
+    than `ModelInfo.layout_hash` covers, and so refuses the model.
+    """
 
 
 class ModelInfo(Message):

@@ -6,8 +6,10 @@ import sys
 import pytest
 import torch
 from huggingface_hub import constants
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
 
+from kit.families import family_model, save_family_model
 from kit.models import ARCHITECTURES, job, save_tiny_model, tiny_model
 from kit.nodes import TESTS
 from kit.reference_trainer import CPU, ReferenceTrainer
@@ -18,7 +20,9 @@ from rollswarm.node.config.settings import LoraSettings, ModelSettings
 from rollswarm.node.inference.engine import TransformersEngine
 from rollswarm.node.inference.selfcheck import NumericsCheck
 from rollswarm.node.owner.orders import prepare_amendment
+from rollswarm.node.policy import adapter
 from rollswarm.node.policy.compute import Compute
+from rollswarm.node.policy.export import export
 from rollswarm.node.policy.loading import (
     build_policy,
     import_from_hub_cache,
@@ -197,6 +201,59 @@ def test_targets_choose_layers_by_the_ends_of_their_names(model_folder, tmp_path
 def test_an_adapter_that_cannot_be_made_is_refused_with_the_remedy(architecture, lora, said, tmp_path):
     with pytest.raises(NodeError, match=said):
         imported(save_tiny_model(tmp_path / "model", architecture), tmp_path, lora)
+
+
+@pytest.fixture(scope="module")
+def multimodal(tmp_path_factory):
+    return save_family_model(tmp_path_factory.mktemp("multimodal"), "gemma3")
+
+
+def adapted_parts(policy):
+    return {name.split(".")[1] for name in policy.tensors}
+
+
+@pytest.mark.parametrize("targets", [(), ("q_proj",)])
+def test_a_new_run_adapts_no_vision_tower_and_an_earlier_release_refuses_it(multimodal, tmp_path, targets):
+    facts = imported(multimodal, tmp_path, LoraSettings(rank=2, targets=targets))
+    assert adapted_parts(build_policy(facts, CPU)) == {"language_model"}
+    without_the_field = facts.adapter.model_copy(update={"skips_towers": None})
+    with pytest.raises(NodeError, match="not those that the manifest describes"):
+        build_policy(facts.model_copy(update={"adapter": without_the_field}), CPU)
+
+
+def test_a_model_of_text_alone_has_a_manifest_that_an_earlier_release_reads_in_full(trained):
+    assert trained.run.manifest.model.adapter.skips_towers is None
+
+
+def test_a_layer_that_only_the_vision_tower_has_is_no_target(multimodal, tmp_path):
+    with pytest.raises(NodeError, match=r'"fc1" is not among'):
+        imported(multimodal, tmp_path, LoraSettings(targets=("fc1",)))
+
+
+@pytest.mark.slow
+def test_a_run_that_adapts_the_vision_tower_trains_on_and_a_new_run_starts_from_its_export(
+    multimodal, tmp_path, monkeypatch
+):
+    run_file = lora_run(tmp_path, multimodal, eval={"tasks": 0})
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(adapter, "language_model_prefix", lambda model: "")
+        ReferenceTrainer(run_file, tmp_path / "old").train(until=1)
+    old = ReferenceTrainer(run_file, tmp_path / "old")
+    assert len(set(old.train(until=2))) == 3
+    assert adapted_parts(old.versions.policy) == {"language_model", "vision_tower"}
+    export(tmp_path / "old", tmp_path / "old-adapter", adapter=True)
+
+    init = {"init": str(tmp_path / "old-adapter")}
+    new = ReferenceTrainer(write_run(tmp_path, multimodal, lora=init, eval={"tasks": 0}), tmp_path / "new")
+    assert adapted_parts(new.versions.policy) == {"language_model"}
+    assert torch.equal(new.versions.checkout(0).model(IDS).logits, old.versions.checkout(2).model(IDS).logits)
+    new.train(until=1)
+    export(tmp_path / "new", tmp_path / "adapter", adapter=True)
+    export(tmp_path / "new", tmp_path / "merged")
+    expected = new.versions.checkout(1).model(IDS).logits
+    with_peft = PeftModel.from_pretrained(family_model("gemma3"), tmp_path / "adapter")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert all(torch.allclose(model(IDS).logits, expected, atol=1e-4) for model in (with_peft, merged))
 
 
 def test_a_manifest_cannot_ask_for_an_adapter_out_of_proportion(model_folder, tmp_path):
