@@ -59,14 +59,30 @@ def store(key, value, key_cache, value_cache, slots, *_, **__):
         cache[blocks, :, places] = new[: len(slots)]
 
 
-def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
-    """Plain causal attention, one request at a time."""
+def attend(
+    *,
+    query,
+    key_cache,
+    value_cache,
+    output,
+    query_start_loc,
+    seq_lens,
+    scale,
+    block_table,
+    sliding_window,
+    **_,
+):
+    """Plain causal attention, one request at a time. A window counts the token itself, and -1 means none."""
     starts = query_start_loc.tolist()
     for start, end, length, blocks in zip(starts, starts[1:], seq_lens.tolist(), block_table, strict=False):
         keys, values = (
             cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache)
         )
         visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+        if sliding_window > 0:
+            visible = visible.triu(length - (end - start) - sliding_window + 1)
+            seen = visible.any(0)  # Blocks that have left the window are freed, and may hold anything.
+            keys, values, visible = keys[:, seen], values[:, seen], visible[:, seen]
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
             query[start:end].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
         ).transpose(0, 1)

@@ -12,8 +12,6 @@ from ...extras import how_to_install
 _ENGINES = ("auto", "transformers", "vllm", "mlx")
 _SUPPORTED_MINORS = range(33, 36)
 """The N of each vLLM 0.N that we support. The interfaces that we use are internal to vLLM, and change."""
-_MEMORY_FRACTION = 0.9
-"""How much of its allowance vLLM is told to fill. It does not count CUDA's context or a reload's buffers."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +33,9 @@ class VllmConfig:
         """The CUDA indices of the GPUs to use."""
         return [self.device.index + offset for offset in range(self.gpus)]
 
-    def memory_utilization(self, free: int, total: int) -> float:
-        """Return vLLM's `gpu_memory_utilization` for a GPU that has `free` of its `total` bytes left."""
-        return _MEMORY_FRACTION * min(free, self.memory or free) / total
+    def allowance(self, free: int) -> int:
+        """Return how many bytes vLLM may take on a GPU that has `free` bytes left."""
+        return free if self.memory is None else min(free, self.memory)
 
 
 def installed_vllm_version() -> str | None:

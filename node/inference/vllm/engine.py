@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
-from transformers.core_model_loading import revert_weight_conversion
 
 from ....verify import Tolerance, dice, prove
 from ...errors import describe_error
@@ -25,7 +25,9 @@ from ...records import Completion, Job, pack_ids, unpack_ids
 from ..engine import Engine, FinishedJob, ProgressCallback, pop_job
 from ..selfcheck import EngineFault, check_engine_weights
 from .config import VllmConfig
+from .language_model import LanguageModel
 from .launch import launch
+from .rotary import RotaryTables
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,9 @@ class VllmEngine(Engine):
         No row may be running.
         """
         with _as_engine_fault("cannot run this model"):
-            self._vllm = self._vllm or launch(self._policy, self._vllm_config, self.max_rows)
+            self._vllm = self._vllm or launch(
+                self._policy, self._language_model, self._vllm_config, self.max_rows
+            )
         with _as_engine_fault("cannot load the weights"):
             if self._lora_request is None:  # The base under an adapter never changes.
                 self._load_weights()
@@ -105,12 +109,15 @@ class VllmEngine(Engine):
         gc.collect()
         torch.cuda.empty_cache()
 
+    @cached_property
+    def _language_model(self) -> LanguageModel:
+        return LanguageModel(self._policy)
+
     def _load_weights(self) -> None:
-        policy = self._policy
-        tensors = {name: tensor.detach() for name, tensor in (policy.base or policy.tensors).items()}
-        # vLLM expects the names and shapes of a model's files, which transformers changes as it loads.
-        weights = revert_weight_conversion(policy.model, tensors)
-        self._vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": list(weights.items())})
+        checkpoint = self._language_model.checkpoint()
+        if self._vllm_config.gpus > 1:  # Its ranks are other processes, which cannot be sent an iterator.
+            checkpoint = list(checkpoint)
+        self._vllm.collective_rpc("load_policy", args=(checkpoint, RotaryTables.of(self._policy)))
 
     def _load_adapter(self) -> None:
         from vllm.lora.request import LoRARequest
@@ -120,7 +127,7 @@ class VllmEngine(Engine):
         # vLLM caches an adapter by its id, so each version needs a new one.
         adapter_id = next(self._ids)
         folder = self._vllm_config.folder.absolute() / "adapter"
-        adapter.save(self._policy.model, None, folder)
+        adapter.save(self._policy.model, None, folder, rename=self._language_model.name_of)
         self._lora_request = LoRARequest(str(adapter_id), adapter_id, str(folder))
         self._vllm.add_lora(self._lora_request)
 

@@ -6,10 +6,12 @@ import os
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
 from ...policy.model import Policy
+from ...policy.shape import ModelShape
+from .budget import LEAST_CACHE_TOKENS, STEP_TOKENS, MemoryBudget
 from .config import VllmConfig
+from .language_model import LanguageModel
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -35,58 +37,94 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _CPU_KV_CACHE_BYTES = 256 << 20
 
 
-def launch(policy: Policy, vllm_config: VllmConfig, max_rows: int) -> Any:
+def launch(policy: Policy, model: LanguageModel, vllm_config: VllmConfig, max_rows: int) -> Any:
     """Start and return a vLLM `LLMEngine` with the policy's architecture and dtype, and random weights."""
+    arguments = engine_arguments(policy, model, vllm_config, max_rows)
     os.environ.update(ENVIRONMENT)
-    adapter_arguments = _adapter_arguments(policy, vllm_config) if policy.has_adapter else {}
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.engine.llm_engine import LLMEngine
 
-    config = declared_settings(policy.model.config) | {"architectures": [type(policy.model).__name__]}
     vllm_config.folder.mkdir(parents=True, exist_ok=True)
-    (vllm_config.folder / "config.json").write_text(json.dumps(config))
-    arguments = EngineArgs(
-        model=str(vllm_config.folder.absolute()),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        trust_remote_code=False,
-        generation_config="vllm",
-        dtype=str(policy.model.dtype).removeprefix("torch."),
-        max_model_len=-1,  # The model's context, or as much of it as the cache can hold.
-        max_num_seqs=max_rows,
-        enable_prefix_caching=True,
-        logits_processors=[f"{__package__}.sampler:SeededSampler"],
-        logprobs_mode="raw_logits",
-        tensor_parallel_size=vllm_config.gpus,
-        distributed_executor_backend="mp" if vllm_config.gpus > 1 else "uni",
-        disable_log_stats=True,
-        **_device_arguments(vllm_config),
+    (vllm_config.folder / "config.json").write_text(json.dumps(model.config()))
+    return LLMEngine.from_engine_args(EngineArgs(**arguments))
+
+
+def engine_arguments(
+    policy: Policy, model: LanguageModel, vllm_config: VllmConfig, max_rows: int
+) -> dict[str, Any]:
+    """Return vLLM's `EngineArgs`. Raises ValueError for a policy that it cannot run, or has no room for."""
+    kernel_arguments = _kernel_arguments(policy)
+    adapter_arguments = _adapter_arguments(policy, vllm_config) if policy.has_adapter else {}
+    shape = model.shape(lora_rank=adapter_arguments.get("max_lora_rank", 0))
+    return {
+        "model": str(vllm_config.folder.absolute()),
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "trust_remote_code": False,
+        "generation_config": "vllm",
+        "dtype": str(policy.model.dtype).removeprefix("torch."),
+        "max_model_len": -1,  # The model's context, or as much of it as the cache can hold.
+        "max_num_batched_tokens": STEP_TOKENS,
+        "enable_prefix_caching": True,
+        "logits_processors": [f"{__package__}.sampler:SeededSampler"],
+        "logprobs_mode": "raw_logits",
+        "worker_extension_cls": f"{__package__}.extension.PolicyLoader",
+        "tensor_parallel_size": vllm_config.gpus,
+        "distributed_executor_backend": "mp" if vllm_config.gpus > 1 else "uni",
+        "disable_log_stats": True,
+        **_device_arguments(policy, shape, vllm_config, max_rows),
+        **kernel_arguments,
         **adapter_arguments,
-    )
-    return LLMEngine.from_engine_args(arguments)
+    }
 
 
-def declared_settings(config: PreTrainedConfig) -> dict[str, Any]:
-    """Return a config as a dictionary, with only the settings that its class declares.
-
-    Through any others, an untrusted config could make vLLM quantize the model or load more models.
-    """
-    values = config.to_dict()
-    declared_keys = {*type(config)().to_dict(), "head_dim"}
-    settings = {}
-    for key, value in values.items():
-        if key in declared_keys:
-            attribute = vars(config).get(key)
-            settings[key] = declared_settings(attribute) if isinstance(attribute, PreTrainedConfig) else value
-    return settings
-
-
-def _device_arguments(vllm_config: VllmConfig) -> dict[str, Any]:
+def _device_arguments(
+    policy: Policy, shape: ModelShape, vllm_config: VllmConfig, max_rows: int
+) -> dict[str, Any]:
     if vllm_config.device.type == "cpu":
-        return {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES, "block_size": 32}
+        return {
+            "enforce_eager": True,
+            "kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES,
+            "block_size": 32,
+            "max_num_seqs": max_rows,
+        }
     indices = vllm_config.device_indices
-    utilization = min(vllm_config.memory_utilization(*torch.cuda.mem_get_info(index)) for index in indices)
-    return {"device_ids": indices, "gpu_memory_utilization": utilization}
+    free, total = zip(*map(torch.cuda.mem_get_info, indices), strict=True)
+    allowance = vllm_config.allowance(min(free))
+    budget = MemoryBudget.of(shape, policy.model.dtype, max_rows, vllm_config.gpus, allowance)
+    budget.require_cache_for(min(LEAST_CACHE_TOKENS, policy.max_sequence_length))
+    if state_bytes := _recurrent_state_bytes(policy) // vllm_config.gpus:
+        # vLLM refuses to start with more rows than its cache has states for. Half is left for the keys.
+        max_rows = max(min(max_rows, budget.cache // (2 * state_bytes)), 1)
+    return {
+        "device_ids": indices,
+        "max_num_seqs": max_rows,
+        "kv_cache_memory_bytes": budget.cache,
+        # This sizes nothing once the cache's size is given. But vLLM starts only if so much is free.
+        "gpu_memory_utilization": (budget.weights + budget.cache) / max(total),
+    }
+
+
+def _kernel_arguments(policy: Policy) -> dict[str, Any]:
+    is_float32 = policy.model.dtype == torch.float32
+    arguments = {}
+    if _recurrent_state_bytes(policy):
+        if is_float32:
+            raise ValueError("its linear-attention kernels have no float32, which exact numerics need")
+        # transformers keeps the recurrent state in float32. vLLM would round it after every token.
+        arguments["mamba_ssm_cache_dtype"] = "float32"
+    if is_float32 and policy.shape.experts_per_token:
+        arguments["moe_backend"] = "triton"  # vLLM may choose kernels that have no true float32.
+    return arguments
+
+
+def _recurrent_state_bytes(policy: Policy) -> int:
+    """Return the size of one row's state over all gated delta nets, as in Qwen3.5, or 0 without any."""
+    config = policy.config
+    if not hasattr(config, "linear_num_value_heads"):
+        return 0
+    values = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    return config.layer_types.count("linear_attention") * values * torch.float32.itemsize
 
 
 def _adapter_arguments(policy: Policy, vllm_config: VllmConfig) -> dict[str, Any]:

@@ -1,24 +1,28 @@
 """What is decided about vLLM before it starts. None of this needs it, or a GPU."""
 
 import json
-from types import SimpleNamespace
+import pickle
 
 import pytest
 import torch
-from transformers import AutoConfig
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from kit.families import family_model
 from kit.models import ARCHITECTURES, tiny_model, tiny_policy
-from kit.runs import NOTHING, recipe
 from rollswarm.node import NodeError
 from rollswarm.node.inference.engine import TransformersEngine
 from rollswarm.node.inference.selfcheck import EngineFault, check_engine_weights
 from rollswarm.node.inference.vllm import config
 from rollswarm.node.inference.vllm.engine import VllmEngine
-from rollswarm.node.inference.vllm.launch import declared_settings
-from rollswarm.node.peer import resources
+from rollswarm.node.inference.vllm.language_model import LanguageModel, declared_settings
+from rollswarm.node.inference.vllm.launch import engine_arguments
+from rollswarm.node.inference.vllm.rotary import RotaryTables
 from rollswarm.node.peer.options import Options
 from rollswarm.node.policy import adapter
+from rollswarm.node.policy.compact import stored
 from rollswarm.node.policy.model import Policy
+from rollswarm.node.policy.placement import allocate
 from rollswarm.node.recipe import Lora
 from rollswarm.node.run.resources import GIB, ResourceLimits
 from rollswarm.node.worker.worker import EngineConfig
@@ -70,27 +74,134 @@ def test_what_cannot_be_had_is_refused_with_a_remedy(choose, version, device, op
         choose(version, device, **options)
 
 
-@pytest.mark.parametrize(("cap", "free", "share"), [(None, 80, 0.9), (None, 40, 0.45), (20, 40, 0.225)])
-def test_vllm_stays_under_both_the_cap_and_what_is_free(tmp_path, cap, free, share):
-    assert config.VllmConfig(GPU, tmp_path, memory=cap).memory_utilization(free, 80) == pytest.approx(share)
-
-
-def test_local_workers_share_what_the_trainer_leaves(monkeypatch):
-    monkeypatch.setattr(resources, "gpu_memory", lambda device: 80 * GIB if device == GPU else None)
-    model = SimpleNamespace(weights=SimpleNamespace(size=3 * GIB), tokenizer=NOTHING, adapter=None)
-    run = SimpleNamespace(manifest=SimpleNamespace(model=model), state=SimpleNamespace(recipe=recipe()))
-
-    def share(workers, device=GPU, **caps):
-        return resources.local_worker_gpu_memory(
-            run, SimpleNamespace(device=device), Options(caps=ResourceLimits(**caps)), workers
+def meta_policy(model_type, dtype, **settings):
+    with torch.device("meta"):
+        return Policy(
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings), dtype=dtype)
         )
 
-    # Five float32 copies of a model of 3 GiB in bfloat16, and a quarter of the card for activations.
-    assert share(1) == 2 * share(2) == (80 - 30 - 20) * GIB
-    assert share(1, gpu_memory=60 * GIB) == 20 * GIB
-    assert share(0) is share(1, torch.device("cpu")) is None
-    with pytest.raises(NodeError, match=r"The trainer keeps .* Lower --workers"):
-        share(5)
+
+def qwen3_4b(dtype):
+    sizes = {
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "num_key_value_heads": 8,
+    }
+    return meta_policy("qwen3", dtype, tie_word_embeddings=True, **sizes)
+
+
+@pytest.fixture
+def on_cards(monkeypatch, tmp_path):
+    """vLLM's arguments for a policy on cards of 24 GiB, of which each has so many GiB free."""
+
+    def on_cards(policy, *free, cap=None):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (free[index] * GIB, 24 * GIB))
+        vllm_config = config.VllmConfig(GPU, tmp_path, len(free), cap and cap * GIB)
+        return engine_arguments(policy, LanguageModel(policy), vllm_config, 256)
+
+    return on_cards
+
+
+def test_the_cache_is_what_the_cap_and_the_free_memory_leave_beside_the_weights(on_cards):
+    policy = qwen3_4b(torch.bfloat16)
+    weights = 2 * policy.model.num_parameters()
+    capped = on_cards(policy, 24, cap=16)
+    assert capped == on_cards(policy, 16) == on_cards(policy, 16, cap=20)
+    assert 2 * GIB < 16 * GIB - weights - capped["kv_cache_memory_bytes"] < 4 * GIB
+    assert weights < capped["gpu_memory_utilization"] * 24 * GIB < 16 * GIB
+    split = on_cards(policy, 24, 16)
+    assert split["kv_cache_memory_bytes"] - capped["kv_cache_memory_bytes"] == pytest.approx(
+        weights / 2, 0.05
+    )
+
+
+def test_a_model_that_leaves_no_useful_cache_is_refused_with_the_figures(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (12 * GIB, 12 * GIB))
+    with pytest.raises(
+        EngineFault, match=r"may take 12\.0: 15\.0 for weights, .* 2\.2 to cache 8,192 tokens"
+    ):
+        VllmEngine(qwen3_4b(torch.float32), config.VllmConfig(GPU, tmp_path)).refresh(Tolerance())
+
+
+def test_an_adapter_is_given_the_room_of_vllms_next_rank(on_cards):
+    def cache(rank):
+        adapter.attach(model := tiny_model().bfloat16(), Lora(rank=rank, targets=("q_proj",)))
+        return on_cards(Policy(model), 8)["kv_cache_memory_bytes"]
+
+    assert cache(1) == cache(8) > cache(9)
+
+
+def test_linear_attention_is_refused_in_float32_before_vllm_starts(tmp_path):
+    with pytest.raises(EngineFault, match="linear-attention kernels have no float32"):
+        VllmEngine(Policy(family_model("qwen3_5")), config.VllmConfig(GPU, tmp_path)).refresh(Tolerance())
+
+
+def test_linear_attention_runs_no_more_rows_than_the_cache_has_float32_states_for(on_cards):
+    policy = meta_policy("qwen3_5_text", torch.bfloat16, hidden_size=1024, intermediate_size=3584)
+    arguments = on_cards(policy, 8)
+    state = 24 * 32 * 128 * 128 * 4  # Layers, heads, a key's width, a value's, and bytes.
+    assert arguments["mamba_ssm_cache_dtype"] == "float32"
+    assert 8 < arguments["max_num_seqs"] < arguments["kv_cache_memory_bytes"] / state < 256
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_moe"])
+def test_vllm_gets_a_compact_policys_language_model_in_bfloat16(family, tmp_path):
+    original = family_model(family)
+    allocate(model := family_model(family), torch.device("cpu"), lambda weight: weight.ndim > 1)
+    policy = Policy(model)
+    policy.load(Policy(original).serialize())
+    language_model = LanguageModel(policy)
+    checkpoint = dict(language_model.checkpoint())
+    memory = {stored(tensor).untyped_storage().data_ptr() for tensor in policy.tensors.values()}
+    for name, tensor in checkpoint.items():
+        assert type(tensor) is torch.Tensor and (tensor.ndim == 1 or tensor.dtype == torch.bfloat16)
+        assert tensor.untyped_storage().data_ptr() in memory or ".experts." in name
+
+    (tmp_path / "config.json").write_text(json.dumps(language_model.config()))
+    save_file({name: tensor.clone() for name, tensor in checkpoint.items()}, tmp_path / "model.safetensors")
+    rebuilt, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype=torch.float32, output_loading_info=True
+    )
+    ids = torch.arange(20, 40)[None]
+    assert not any(report.values()) and type(rebuilt).__name__.endswith("ForCausalLM")
+    assert torch.equal(rebuilt(ids).logits, original(ids).logits)
+
+
+def test_vllm_gets_an_adapter_without_its_layers_in_the_vision_tower(tmp_path):
+    adapter.attach(model := family_model("gemma3"), Lora(rank=2, targets=("q_proj",)), skips_towers=False)
+    adapter.save(model, None, tmp_path, rename=LanguageModel(Policy(model)).name_of)
+    layers = {f"model.layers.{index}.self_attn.q_proj" for index in range(2)}
+    assert set(json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"]) == layers
+    assert load_file(tmp_path / "adapter_model.safetensors").keys() == {
+        f"base_model.model.{layer}.lora_{side}.weight" for layer in layers for side in "AB"
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3", {}),
+        ("qwen3_5", {}),  # A quarter of each head is rotated.
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}),
+    ],
+)
+def test_vllms_rotary_tables_become_the_policys_own_bit_for_bit_and_in_place(family, changes):
+    policy = Policy(family_model(family, **changes))
+    rotary = policy.model.get_decoder().rotary_emb
+    for buffer in rotary.buffers():
+        buffer *= 1.25
+    expected = []
+    for layer in range(2):
+        layer_type = [policy.config.layer_types[layer]] if family == "gemma3" else []
+        cos, sin = rotary(torch.zeros(1), torch.arange(4096)[None], *layer_type)
+        expected.append(torch.cat([values[0].chunk(2, -1)[0] for values in (cos, sin)], -1))
+    tables = [torch.zeros_like(table) for table in expected]
+    model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(torch.nn.Module() for _ in tables)})
+    for layer, table in zip(model.layers, tables, strict=True):
+        layer.register_buffer("cos_sin_cache", table)
+    pickle.loads(pickle.dumps(RotaryTables.of(policy))).write_to(model)  # As another rank gets them.
+    assert all(map(torch.equal, tables, expected))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
