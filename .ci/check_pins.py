@@ -24,6 +24,9 @@ PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 # Only pycosat, which the extra `gym` brings, needs a compiler.
 SOURCE_ONLY = ("cellpylib", "prefetch-generator", "pycosat", "python-baseconv", "varint", "zss")
 
+# On Linux only the tests need MLX, whose wheels there need glibc 2.35. It is checked for macOS alone.
+NOT_FOR_LINUX_USERS = ("mlx", "mlx-cpu")
+
 
 def run_uv(*arguments: str) -> bool:
     """Run `uv pip`, and return whether it succeeded. It prints its own errors."""
@@ -32,7 +35,7 @@ def run_uv(*arguments: str) -> bool:
     return subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL).returncode == 0
 
 
-def resolve(constraints: Path, lock: Path) -> bool:
+def resolve(constraints: Path, lock: Path, left_out: tuple[str, ...] = ()) -> bool:
     """Write every package that any platform needs to `lock`. Return False if the pins conflict."""
     return run_uv(
         "compile",
@@ -43,6 +46,7 @@ def resolve(constraints: Path, lock: Path) -> bool:
         "--universal",
         f"--python-version={PYTHONS[0]}",
         f"--output-file={lock}",
+        *(f"--no-emit-package={package}" for package in left_out),
     )
 
 
@@ -67,11 +71,12 @@ def main() -> int:
     status = 0
     with tempfile.TemporaryDirectory() as folder:
         lock = Path(folder, "pylock.toml")
-        if not resolve(constraints, lock):
+        linux_lock = Path(folder, "pylock.linux.toml")
+        if not (resolve(constraints, lock) and resolve(constraints, linux_lock, NOT_FOR_LINUX_USERS)):
             print(f"FAILED: {constraints.name} does not resolve.")
             return 1
         for platform, python in itertools.product(PLATFORMS, PYTHONS):
-            if has_wheels(lock, platform, python):
+            if has_wheels(linux_lock if "linux" in platform else lock, platform, python):
                 print(f"ok: {platform}, Python {python}", flush=True)
             else:
                 print(f"FAILED: {platform}, Python {python}", flush=True)

@@ -16,6 +16,7 @@ from .terminal.output import ignore_output_errors
 _COMMANDS = {
     "demo": nodes.demo,
     "init": prepare.init,
+    "estimate": prepare.estimate,
     "check": prepare.check,
     "train": nodes.train,
     "join": nodes.join,

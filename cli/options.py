@@ -90,6 +90,7 @@ class EngineName(StrEnum):
     AUTO = "auto"
     TRANSFORMERS = "transformers"
     VLLM = "vllm"
+    MLX = "mlx"
 
 
 class LogFormat(StrEnum):
@@ -180,7 +181,9 @@ Device = Annotated[
 ]
 Engine = Annotated[
     EngineName,
-    typer.Option(help="The engine that workers generate with. auto is vLLM on CUDA, if it is installed."),
+    typer.Option(
+        help="The engine that workers generate with. auto is vLLM on CUDA and MLX on a Mac, if installed."
+    ),
 ]
 TensorParallel = Annotated[
     int,

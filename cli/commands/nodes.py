@@ -61,12 +61,13 @@ def demo(
             help="joint trains one model. share trains two separate models that share their rollouts."
         ),
     ] = Mode.JOINT,
+    device: Device = "auto",
 ) -> None:
     """Train a small model with a whole swarm on this machine.
 
     It trains SmolLM2-135M-Instruct on arithmetic, with one trainer, two honest workers and a cheating one
-    that gets caught. It needs no GPU. It serves the dashboard while it runs, and ends with the held-out score
-    before and after training.
+    that gets caught. It needs no GPU, and uses the CPU if the GPU is too small. It serves the dashboard while
+    it runs, and ends with the held-out score before and after training.
     """
     from ...node.peer.options import Options
     from ..runtime import attach_dashboard
@@ -78,7 +79,7 @@ def demo(
     with (
         demo_folder as folder,
         Screen() as screen,
-        attach_dashboard(Options(), screen.activity) as (options, run_node),
+        attach_dashboard(Options(device=device), screen.activity) as (options, run_node),
     ):
         from ...node.commands.demo import run_joint_demo, run_share_demo
 
@@ -306,8 +307,10 @@ def _check_flags_fit_role(
         raise typer.BadParameter(
             "a trainer needs it, for the tasks and rewards; a worker or relay does not", param_hint="--run"
         )
-    if role is not JoiningRole.WORKER and (engine is EngineName.VLLM or tensor_parallel > 1):
-        raise typer.BadParameter("only a worker runs vLLM", param_hint="--engine or --tensor-parallel")
+    if role is not JoiningRole.WORKER and (
+        engine in (EngineName.VLLM, EngineName.MLX) or tensor_parallel > 1
+    ):
+        raise typer.BadParameter("only a worker runs vLLM or MLX", param_hint="--engine or --tensor-parallel")
 
 
 def doctor(

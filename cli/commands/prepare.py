@@ -37,6 +37,34 @@ def init(
     print(f"rollswarm check {run_file}\nrollswarm train {run_file} --dir {home}")
 
 
+def estimate(
+    run_file: RunFile,
+    prompt_tokens: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            max=65_535,
+            metavar="N",
+            help="The length of the longest prompts. For episodes, that of all but the last reply.",
+        ),
+    ] = 512,
+    as_json: Json = False,
+    device: Device = "auto",
+) -> None:
+    """Estimate the memory, disk and traffic that each role needs.
+
+    It reads the run file and the model's config, and downloads no weights. It also says whether the run fits
+    this machine, and if not, what would.
+    """
+    from ...node.config.run_config import RunConfig
+
+    config = RunConfig(run_file)
+    from ...node.commands.estimate import estimate_run
+    from ...node.policy.compute import choose_device
+
+    _print_report(estimate_run(config.settings, config.folder, choose_device(device), prompt_tokens), as_json)
+
+
 def check(
     run_file: RunFile,
     groups: Annotated[

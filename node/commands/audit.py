@@ -20,8 +20,9 @@ from ..errors import NodeError
 from ..inference.packing import Packer
 from ..peer.node import Node
 from ..peer.observer import PROGRESS_TIMEOUT, observe, read_whole_ledger
+from ..planning.machine import build_for_inference
 from ..policy.compute import Compute
-from ..policy.loading import build_policy, go_offline, import_from_hub_cache, quiet_libraries
+from ..policy.loading import go_offline, import_from_hub_cache, quiet_libraries
 from ..policy.versions import Versions
 from ..records import Ban, BanEvidence, Batch, Commit, CommitKind
 from ..report.activity import Activity
@@ -191,7 +192,7 @@ class _Auditor:
     async def _load_model(self) -> None:
         """Build the policy, and check the tokenizer and an adapter's base model against their hashes."""
         model = self._run.manifest.model
-        policy = await self._compute(build_policy, model, self._compute.device)
+        policy = await self._compute(build_for_inference, self._run, self._compute.device)
         self._versions = Versions(policy, self._run)
         self._packer = Packer(policy)
         await self._check_blob(0, "the tokenizer", model.tokenizer, lambda: None)

@@ -19,7 +19,12 @@ from ..errors import NodeError
 from ..inference.engine import TransformersEngine
 from ..inference.packing import Packer
 from ..optim.gradient import dry_run_loss
+from ..planning.footprint import Workload
+from ..planning.machine import Machine
+from ..planning.refusal import LeastNeed
+from ..planning.sharing import SharedMachine
 from ..policy.loading import quiet_libraries
+from ..policy.shape import ModelShape
 from ..records import Batch, Group, Job, Rollout, Slot
 from ..report.activity import Activity
 from ..report.check_result import CheckedCompletion, CheckedGroup, CheckResult
@@ -28,12 +33,13 @@ from ..rollouts.plan import job_for
 from ..rollouts.verification import collect_evidence
 from ..run.evals import mean_reward, unscored_floor
 from ..run.manifest import ModelInfo
-from ..run.resources import LIBRARY_MEMORY, ResourceEstimate
+from ..run.resources import ResourceEstimate, ResourceLimits
 from ..tasks.evaluation import sample_episodes
 from ..tasks.scores import RewardDiagnostics, ScoredGroup
 from ..tasks.suite import TaskSuite
 from ..training.context import TrainingContext, import_context
 from .check_lengths import advise_on_lengths, advise_on_thinking, reply_lengths
+from .estimate import least_memory, require_new_run_fits
 
 _WARNING_SHARE = 0.75
 """From this share of zero-variance groups, the user gets a warning."""
@@ -45,6 +51,8 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
     What would keep the run from starting raises NodeError. What would spoil a step is in the result.
     """
     quiet_libraries()
+    machine = SharedMachine.of(device, ResourceLimits())
+    require_new_run_fits(config.settings, config.folder, machine, activity)
     activity.doing("reading the tasks and rewards")
     suite = TaskSuite.load(config.settings, config.folder, config.given)
     group_count = max(group_count, len(suite.source.parts))
@@ -81,7 +89,12 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
     warnings += _template_kwargs_warnings(context)
     thinking_note = advise_on_thinking(scored_groups, context.prompts)
 
-    estimate = ResourceEstimate.of(model)
+    warnings += [*context.slow_paths(), *TransformersEngine(context.policy).slow_paths()]
+    shape = context.policy.shape
+    workload = Workload.of(settings, shape)
+    if settings.mode == "joint":
+        warnings += filter(None, [LeastNeed(machine.whole, shape, workload, workers=1).shortfall()])
+
     return CheckResult(
         model=model.name,
         model_bytes=model.weights.size,
@@ -95,14 +108,20 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
         max_tokens=settings.sampling.max_tokens,
         suggested_max_tokens=advice.max_tokens,
         episodes=episodes,
-        worker_memory_least=estimate.least_memory + LIBRARY_MEMORY,
-        worker_memory_most=estimate.memory + LIBRARY_MEMORY,
-        worker_disk=estimate.disk,
+        worker_memory_least=least_memory("cpu", shape, workload, trainers=0, workers=1)[0],
+        worker_memory_most=_most_worker_memory(shape, workload),
+        worker_disk=ResourceEstimate.of(model).disk,
         disclosure=_disclosure(suite),
         warnings=warnings,
         notes=[*advice.notes, thinking_note] if thinking_note else advice.notes,
         problems=problems,
     )
+
+
+def _most_worker_memory(shape: ModelShape, workload: Workload) -> int:
+    """Return the memory that a worker on a CPU takes, if it has as much as this machine."""
+    machine = Machine.of(torch.device("cpu"))
+    return machine.need(machine.footprints(shape, workload).worker(machine.plan_worker(shape, workload)))
 
 
 def _sample_and_score(

@@ -5,11 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...swarm.files import write_durably
-from ..config.settings import read_settings
+from ..config.settings import Settings, read_settings
 from ..errors import NodeError
 from ..lifecycle import supervise
 from ..peer.node import Node
 from ..peer.options import Options
+from ..planning.footprint import Workload
+from ..planning.machine import Machine
+from ..planning.refusal import LeastNeed
+from ..policy.compute import choose_device
+from ..policy.loading import read_shape
 from ..report.activity import Activity
 from ..report.status import Status, Step, history
 from ..run.evals import EvalRecord, EvalStore
@@ -67,6 +72,7 @@ async def run_joint_demo(home: Path, steps: int, options: Options, activity: Act
     settings = read_settings(_write_run_file(Folder(home), _RUN_FILE, steps))
     workers = (WorkerKind.HONEST, WorkerKind.HONEST, WorkerKind.WRONG_WEIGHTS)
     options = replace(options, engine="transformers")  # vLLM would take longer to start than the demo.
+    options = await _on_a_device_that_fits(settings, home, options, activity, workers=2)
     await train(settings, home, home, options, activity, workers, await_workers=True)
     return _read_result(Folder(home))
 
@@ -81,6 +87,7 @@ async def run_share_demo(home: Path, steps: int, options: Options, activity: Act
     second_folder = learners.home(2)
     run_file = _write_run_file(first_folder, _SHARING_FILE, steps)
     _write_run_file(second_folder, _SHARING_FILE, steps)
+    options = await _on_a_device_that_fits(read_settings(run_file), home, options, activity, trainers=2)
     online_nodes = asyncio.Queue[Node]()
     first_options = replace(options, name="local 1", watchers=(*options.watchers, online_nodes.put_nowait))
     second_finished = asyncio.Event()
@@ -97,6 +104,26 @@ async def run_share_demo(home: Path, steps: int, options: Options, activity: Act
 
     await supervise(run_first(), run_second())
     return [_read_result(first_folder), _read_result(second_folder)]
+
+
+async def _on_a_device_that_fits(
+    settings: Settings,
+    folder: Path,
+    options: Options,
+    activity: Activity,
+    trainers: int = 1,
+    workers: int = 0,
+) -> Options:
+    """Return the options, with the CPU in place of an automatically chosen GPU that is too small."""
+    device = choose_device(options.device)
+    if options.device != "auto" or device.type == "cpu":
+        return options
+    shape = await asyncio.to_thread(read_shape, settings.model, settings.lora, folder)
+    need = LeastNeed(Machine.of(device), shape, Workload.of(settings, shape), trainers, workers)
+    if need.fits:
+        return options
+    activity.note(f"{need.lack()} So the demo runs on the CPU.")
+    return replace(options, device="cpu")
 
 
 def _write_run_file(folder: Folder, template: str, steps: int) -> Path:

@@ -14,6 +14,7 @@ from ...swarm.files import write_durably
 from ...swarm.identity import Identity
 from ...swarm.transport.transport import open_transport
 from ..errors import NodeError
+from ..inference.mlx.config import should_use_mlx
 from ..inference.vllm.config import installed_vllm_version, should_use_vllm
 from ..peer.connection import Connection, invite_scope_warning
 from ..peer.connection_monitor import clock_advice
@@ -21,9 +22,9 @@ from ..peer.listening import listen
 from ..peer.node import Node
 from ..peer.observer import PROGRESS_TIMEOUT
 from ..peer.options import Options
-from ..peer.resources import ADDRESS_NOTICE, describe_costs, resource_shortfall
+from ..peer.resources import ADDRESS_NOTICE, WorkerResources
 from ..policy.compute import Compute, available_cores
-from ..policy.loading import go_offline, model_shape, quiet_libraries
+from ..policy.loading import go_offline, quiet_libraries
 from ..policy.memory import gpu_memory
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
@@ -101,11 +102,14 @@ def _check_engine(device: torch.device, options: Options) -> Diagnosis:
     try:
         if should_use_vllm(options.engine, device, options.tensor_parallel):
             return Diagnosis("engine", "ok", f"vLLM {installed_vllm_version()}, which is not started here")
+        if should_use_mlx(options.engine, device):
+            return Diagnosis("engine", "ok", "MLX, which is not started here")
     except NodeError as error:
         return Diagnosis("engine", "problem", str(error))
     text = "transformers"
-    if device.type == "cuda" and options.engine == "auto":
-        text += "; install the extra `vllm` to generate with vLLM on this GPU"
+    extra = {"cuda": "vllm", "mps": "mlx"}.get(device.type)
+    if extra and options.engine == "auto":
+        text += f"; install the extra `{extra}` for an engine that is made for this GPU"
     return Diagnosis("engine", "ok", text)
 
 
@@ -185,14 +189,12 @@ def _check_run_fits(run: Run, home: Path, compute: Compute, options: Options) ->
             "run", "ok", f"A learner's memory and disk depend on its own model. {ADDRESS_NOTICE}"
         )
     try:
-        model_shape(run.manifest.model)
+        resources = WorkerResources.measure(run, compute, options)
     except NodeError as error:
         return Diagnosis("run", "problem", str(error))
-    if reason := resource_shortfall(run, home, compute, options):
+    if reason := resources.shortfall(home):
         return Diagnosis("run", "problem", reason)
-    return Diagnosis(
-        "run", "ok", " ".join(["It fits.", *describe_costs(run, compute, options.caps), ADDRESS_NOTICE])
-    )
+    return Diagnosis("run", "ok", " ".join(["It fits.", *resources.describe_costs(), ADDRESS_NOTICE]))
 
 
 async def _check_reachability(connection: Connection) -> Diagnosis:

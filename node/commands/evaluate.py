@@ -15,6 +15,7 @@ from ..config.run_config import RunConfig
 from ..errors import NodeError
 from ..inference.engine import TransformersEngine
 from ..owner.orders import revision_warning
+from ..planning.machine import Machine
 from ..policy.loading import quiet_libraries
 from ..policy.versions import Versions
 from ..recipe import MAX_GROUP_SIZE
@@ -100,7 +101,14 @@ class Evaluator:
         """Score the model that the run file names, with no run."""
         with tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
             shards = ShardStore(Path(scratch))
-            model, context = import_context(suite, suite.loader.folder, shards, self.device, self.activity)
+            model, context = import_context(
+                suite,
+                suite.loader.folder,
+                shards,
+                self.device,
+                self.activity,
+                planner=Machine.of(self.device).plan_inference,
+            )
         return self._sample_and_score(context, suite.source.held_out, model.stop_ids, 0)
 
     def _evaluate_step_and_base(
@@ -109,7 +117,13 @@ class Evaluator:
         """Yield version `step` and version 0, each with its groups for the tasks that were not trained on."""
         suite = suite.with_default_max_tokens(run.state.recipe.sampling.max_tokens)
         try:
-            context = TrainingContext.prepare(suite, run.manifest.model, run.shards, self.device)
+            context = TrainingContext.prepare(
+                suite,
+                run.manifest.model,
+                run.shards,
+                self.device,
+                planner=Machine.of(self.device).plan_inference,
+            )
             versions = Versions(context.policy, run)
             tasks = untrained_tasks(run, context, step)
             _require_enough_tasks(tasks)

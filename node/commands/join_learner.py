@@ -24,6 +24,9 @@ from ..peer.connection import Connection, show_invite_scope
 from ..peer.opening import OpenNode, open_node
 from ..peer.options import Options
 from ..peer.resources import ADDRESS_NOTICE, resource_limits
+from ..planning.footprint import Workload
+from ..planning.refusal import LeastNeed
+from ..planning.sharing import SharedMachine
 from ..policy.compute import Compute, enable_determinism
 from ..policy.loading import go_offline, quiet_libraries
 from ..recipe import Accept, Share, Verification
@@ -31,9 +34,10 @@ from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
 from ..run.releases import require_known_settings
-from ..run.resources import ResourceEstimate, format_amount
+from ..run.resources import ResourceLimits, format_amount
 from ..tasks.suite import TaskSuite
 from ..training.context import TrainingContext, import_context
+from .estimate import require_new_run_fits
 
 
 async def train_as_first_learner(
@@ -57,7 +61,9 @@ async def train_as_first_learner(
         resource_limits(compute, options.caps),
     ):
         folder = opened.folder
-        run, context = await compute(open_chain, folder, None, suite, config_folder, compute.device, activity)
+        run, context = await compute(
+            open_chain, folder, None, suite, config_folder, compute.device, activity, options.caps
+        )
         with run:
             go_offline()  # Any further model is named by an untrusted peer.
             pending_orders = _amendment_orders(folder, run, suite, activity)
@@ -120,7 +126,7 @@ async def _join_and_learn(
         raise NodeError(f"{differences} Get the owner's files, and start again.")
 
     run, context = await compute(
-        open_chain, folder, creator_run, suite, config_folder, compute.device, activity
+        open_chain, folder, creator_run, suite, config_folder, compute.device, activity, opened.options.caps
     )
     connection.resources.enter_context(run)
     go_offline()  # Any further model is named by an untrusted peer.
@@ -179,20 +185,30 @@ def open_chain(
     config_folder: Path,
     device: torch.device,
     activity: Activity,
+    caps: ResourceLimits = ResourceLimits(),  # noqa: B008 (frozen)
 ) -> tuple[Run, TrainingContext]:
     """Open the learner's own chain, or create it if the folder has none. Runs on the model thread.
 
     `creator_run` is the first learner's chain, or None if this is the first learner.
     """
+    machine = SharedMachine.of(device, caps)
     if folder.load_state().role == "learner":
         chain = _reopen_chain(folder, activity)
         suite = suite.with_default_max_tokens(chain.state.recipe.sampling.max_tokens)
-        return chain, TrainingContext.prepare(suite, chain.manifest.model, chain.shards, device)
+        return chain, TrainingContext.prepare(
+            suite, chain.manifest.model, chain.shards, device, planner=machine.plan_trainer
+        )
+    require_new_run_fits(suite.settings, config_folder, machine, activity)
     shards = folder.fresh_shards()
-    model, context = import_context(suite, config_folder, shards, device, activity)
+    model, context = import_context(
+        suite, config_folder, shards, device, activity, planner=machine.plan_trainer
+    )
+    for slow_path in context.slow_paths():
+        activity.note(slow_path)
     recipe = context.suite.recipe(Verification(numerics="exact", **asdict(TOLERANCE)))
     assert recipe.share is not None
-    memory = ResourceEstimate.of(model).training_memory
+    shape = context.policy.shape
+    memory, _ = LeastNeed(machine.limited, shape, Workload.of(recipe, shape)).sizes
     activity.note(
         f"Training {model.name} takes over {format_amount(memory)} of memory. Other learners' models, which "
         "it loads to verify their groups, take at most "

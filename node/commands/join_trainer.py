@@ -15,14 +15,17 @@ from ..peer.node import Node
 from ..peer.opening import OpenNode, open_node
 from ..peer.options import Options
 from ..peer.resources import ADDRESS_NOTICE, resource_limits
+from ..planning.footprint import Workload
+from ..planning.machine import Machine
+from ..planning.refusal import LeastNeed
 from ..policy.compute import Compute, enable_determinism
-from ..policy.loading import go_offline, import_from_hub_cache, quiet_libraries
+from ..policy.loading import go_offline, import_from_hub_cache, model_shape, quiet_libraries
 from ..recipe import Recipe
 from ..report.activity import Activity
 from ..run.folder import LOG_DISK, Run
 from ..run.invite import Invite
 from ..run.releases import require_known_settings
-from ..run.resources import ResourceEstimate, ResourceLimits, format_amount
+from ..run.resources import format_amount
 from ..tasks.suite import TaskSuite
 from ..trainer.startup import take_later_commits
 from ..trainer.trainer import Trainer
@@ -84,7 +87,8 @@ async def _join_and_train(
     run = await supervise(connection.open_run(folder), _hint_at_private_run(connection, activity))
     run.require_one_model()
     node = opened.attach(run, connection)
-    _check_and_report_resources(run, options.caps, activity)
+    machine = await compute(Machine.of, compute.device, options.caps)
+    await compute(_check_and_report_resources, run, machine, options, activity)
     if folder.load_state().role == "trainer":
         await take_later_commits(node)
     if connection.network.id not in run.state.trainers and not await _wait_for_admission(node, suite):
@@ -107,7 +111,13 @@ async def _join_and_train(
         activity.warn(warning)
     context = await node.blobs.with_repair(
         lambda: compute(
-            TrainingContext.prepare, run_suite, model, run.shards, compute.device, options.coordinator
+            TrainingContext.prepare,
+            run_suite,
+            model,
+            run.shards,
+            compute.device,
+            options.coordinator,
+            machine.plan_trainer,
         )
     )
     await Trainer(node, folder.identity(), context, compute, options).train(linger=DRAIN_SECONDS)
@@ -123,11 +133,14 @@ async def _hint_at_private_run(connection: Connection, activity: Activity) -> No
     activity.command(f"rollswarm admit DIR {connection.network.id}")
 
 
-def _check_and_report_resources(run: Run, caps: ResourceLimits, activity: Activity) -> None:
+def _check_and_report_resources(run: Run, machine: Machine, options: Options, activity: Activity) -> None:
     """Tell the user what training this run takes. Raises NodeError if --max-disk allows too little."""
+    caps = options.caps
     model = run.manifest.model
     least_disk = reserved_disk(run) + sum(blob.size for blob in model.blobs) + LOG_DISK
-    memory = ResourceEstimate.of(model).training_memory
+    shape = model_shape(model)
+    need = LeastNeed(machine, shape, Workload.of(run.state.recipe, shape))
+    memory, _ = need.sizes
     if caps.disk is not None and least_disk > caps.disk:
         raise NodeError(
             f"A trainer takes at least {format_amount(least_disk)} of disk, and --max-disk allows "
@@ -138,6 +151,8 @@ def _check_and_report_resources(run: Run, caps: ResourceLimits, activity: Activi
         f"{format_amount(least_disk)} of disk and more with each step, and over {format_amount(memory)} of "
         f"memory. {ADDRESS_NOTICE}"
     )
+    if options.coordinator is None and not need.fits:
+        activity.warn(need.lack())
 
 
 async def _wait_for_admission(node: Node, suite: _CurrentSuite) -> bool:

@@ -7,13 +7,7 @@ from ..errors import NodeError
 from ..peer.connection import Connection
 from ..peer.opening import OpenNode, open_node
 from ..peer.options import Options
-from ..peer.resources import (
-    ADDRESS_NOTICE,
-    describe_costs,
-    resource_limits,
-    resource_shortfall,
-    working_memory,
-)
+from ..peer.resources import ADDRESS_NOTICE, WorkerResources, resource_limits
 from ..policy.compute import Compute
 from ..policy.loading import go_offline, quiet_libraries
 from ..report.activity import Activity
@@ -61,9 +55,10 @@ async def _join_and_work(
         require_can_work(node)
 
     require_known_settings(run, WORKER_SECTIONS)
-    if reason := resource_shortfall(run, folder.path, compute, options):
+    resources = await compute(WorkerResources.measure, run, compute, options)
+    if reason := resources.shortfall(folder.path):
         raise NodeError(reason)
-    for line in describe_costs(run, compute, options.caps):
+    for line in resources.describe_costs():
         activity.note(line)
-    with resource_limits(compute, options.caps, working_memory(run, compute, options.caps)):
-        await Worker(node, folder.identity(), compute, engine_config, options).run()
+    with resource_limits(compute, options.caps, resources.most_memory):
+        await Worker(node, folder.identity(), compute, engine_config, options, resources.plan).run()

@@ -50,6 +50,7 @@ class LocalWorkerConfig(NamedTuple):
     threads: int | None
     tensor_parallel: int
     gpu_memory: int | None
+    memory: int | None
 
 
 class LocalWorkers:
@@ -91,6 +92,7 @@ class LocalWorkers:
             threads=options.threads,
             tensor_parallel=options.tensor_parallel,
             gpu_memory=options.caps.gpu_memory,
+            memory=options.caps.memory,
         )
         failures = 0
         while True:

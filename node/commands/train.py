@@ -7,7 +7,7 @@ and hands over to `Trainer`.
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from ...swarm.broadcast.store import MissingShard
 from ...swarm.wire import derive
 from ..config.settings import Settings
 from ..errors import NodeError
-from ..inference.vllm.config import should_use_vllm
 from ..lifecycle import supervise
 from ..owner import orders
 from ..peer.connection import Connection, invite_scope_warning, show_invite_scope
@@ -23,9 +22,13 @@ from ..peer.listening import local_dial_address
 from ..peer.node import Node
 from ..peer.opening import OpenNode, open_node
 from ..peer.options import Options
-from ..peer.resources import local_worker_gpu_memory, resource_limits
+from ..peer.resources import resource_limits
+from ..planning.footprint import Workload
+from ..planning.refusal import LeastNeed
+from ..planning.sharing import SharedMachine
 from ..policy.compute import Compute, available_cores, enable_determinism
 from ..policy.loading import quiet_libraries
+from ..policy.memory import limit_gpu_memory
 from ..ranks.coordinator import RankCoordinator
 from ..ranks.launch import single_process_error
 from ..recipe import Recipe
@@ -39,6 +42,8 @@ from ..trainer.startup import take_later_commits
 from ..trainer.trainer import Trainer
 from ..training.context import TrainingContext, import_context
 from ..training.held_out import rewording_warning
+from ..worker.worker import EngineConfig
+from .estimate import require_new_run_fits
 from .join_learner import train_as_first_learner
 from .local_workers import LocalWorkers, WorkerKind
 
@@ -71,9 +76,14 @@ async def train(
         return
     compute = Compute(options.device, options.threads)
     # Called for its errors: engine flags that a local worker cannot use should fail before any slow work.
-    should_use_vllm(options.engine, compute.device, options.tensor_parallel)
+    EngineConfig.from_options(options, compute.device, home)
     enable_determinism()
     quiet_libraries()
+    ranks = options.coordinator.size if options.coordinator else 1
+    honest_workers = workers.count(WorkerKind.HONEST)
+    machine = await compute(SharedMachine.of, compute.device, options.caps, honest_workers, ranks)
+    if ranks == 1 and Folder(home).load_state().run is None:
+        await compute(require_new_run_fits, settings, config_folder, machine, activity)
     activity.doing("reading the tasks and rewards")
     suite = await compute(TaskSuite.load, settings, config_folder, python_objects)
     with (
@@ -85,7 +95,14 @@ async def train(
         local_workers = LocalWorkers(folder, activity)
         async with local_workers.prestart(len(workers)):
             run, context = await compute(
-                _open_or_create_run, folder, suite, config_folder, compute, activity, options.coordinator
+                _open_or_create_run,
+                folder,
+                suite,
+                config_folder,
+                compute,
+                activity,
+                options.coordinator,
+                machine,
             )
             with run:
                 owner = _OwnerNode(
@@ -94,6 +111,7 @@ async def train(
                     suite=suite,
                     context=context,
                     compute=compute,
+                    machine=machine,
                     local_workers=local_workers,
                     workers=workers,
                     await_workers=await_workers,
@@ -112,6 +130,7 @@ class _OwnerNode:
     context: TrainingContext | None
     """None if the tokenizer is damaged, and must first be fetched from peers."""
     compute: Compute
+    machine: SharedMachine
     local_workers: LocalWorkers
     workers: Sequence[WorkerKind]
     await_workers: bool
@@ -131,14 +150,21 @@ class _OwnerNode:
         amendment = orders.prepare_amendment(run, settings.model, settings.lora, recipe, folder.owner_key)
         context = self.context or await node.blobs.with_repair(
             lambda: self.compute(
-                _prepare_context, run, self.suite, self.compute, activity, options.coordinator
+                _prepare_context, run, self.suite, self.compute, activity, options.coordinator, self.machine
             )
         )
         trainer = Trainer(node, folder.identity(), context, self.compute, options)
         _report_start(run, folder, self.suite, amendment, activity)
+        if choices := context.policy.plan.choices:
+            activity.note(f"This trainer keeps {' and '.join(choices)}.")
 
         workers = () if run.state.ended and amendment is None else self.workers
-        worker_options = _local_worker_options(run, self.compute, options, len(workers))
+        worker_options = _local_worker_options(self.compute, options, len(workers))
+        worker_caps = await self.compute(_divide_memory, run, context, self.machine)
+        options_by_kind = {
+            WorkerKind.HONEST: replace(worker_options, caps=worker_caps),
+            WorkerKind.WRONG_WEIGHTS: replace(worker_options, device="cpu"),  # It holds the weights twice.
+        }
         pending_orders = [amendment.order] if amendment else []
         if recipe.access.private:
             worker_folders = map(self.local_workers.home, range(1, len(workers) + 1))
@@ -152,7 +178,7 @@ class _OwnerNode:
             trainer.train(pending_orders, await_workers=len(workers) if self.await_workers else 0),
             _show_invite_once_public(connection),
             *(
-                self.local_workers.keep_running(number, kind, local_invite, worker_options)
+                self.local_workers.keep_running(number, kind, local_invite, options_by_kind[kind])
                 for number, kind in enumerate(workers, 1)
             ),
         )
@@ -212,6 +238,7 @@ def _open_or_create_run(
     compute: Compute,
     activity: Activity,
     coordinator: RankCoordinator | None,
+    machine: SharedMachine,
 ) -> tuple[Run, TrainingContext | None]:
     """Open the folder's run, or create one once every prompt is known to fit the model.
 
@@ -226,32 +253,53 @@ def _open_or_create_run(
                 "have the owner admit it and come back with `rollswarm join --role trainer`."
             )
         try:
-            return run, _prepare_context(run, suite, compute, activity, coordinator)
+            return run, _prepare_context(run, suite, compute, activity, coordinator, machine)
         except MissingShard:
             return run, None
     shards = folder.fresh_shards()
-    model, context = import_context(suite, config_folder, shards, compute.device, activity, coordinator)
+    model, context = import_context(
+        suite, config_folder, shards, compute.device, activity, coordinator, machine.plan_trainer
+    )
+    for slow_path in context.slow_paths():
+        activity.note(slow_path)
     recipe = context.suite.recipe(context.initial_verification(activity))
     activity.doing("signing the manifest")
     return orders.create_run(folder, model, shards, recipe, context.probe()), context
 
 
 def _prepare_context(
-    run: Run, suite: TaskSuite, compute: Compute, activity: Activity, coordinator: RankCoordinator | None
+    run: Run,
+    suite: TaskSuite,
+    compute: Compute,
+    activity: Activity,
+    coordinator: RankCoordinator | None,
+    machine: SharedMachine,
 ) -> TrainingContext:
     activity.doing("checking the prompts")
     suite = suite.with_default_max_tokens(run.state.recipe.sampling.max_tokens)
-    return TrainingContext.prepare(suite, run.manifest.model, run.shards, compute.device, coordinator)
+    return TrainingContext.prepare(
+        suite, run.manifest.model, run.shards, compute.device, coordinator, machine.plan_trainer
+    )
 
 
-def _local_worker_options(run: Run, compute: Compute, options: Options, workers: int) -> Options:
-    """Build a local worker's options, with its share of the cores and GPU memory that the trainer leaves."""
+def _divide_memory(run: Run, context: TrainingContext, machine: SharedMachine) -> ResourceLimits:
+    """Hold the trainer to its part of a CUDA GPU, and return the limits for each local worker."""
+    policy = context.policy
+    sizes = policy.shape, Workload.of(run.state.recipe, policy.shape)
+    trainer_part = machine.trainer_part(*sizes)
+    # CUDA's allocator keeps what it has once used. Under a limit, it gives that back rather than fail.
+    if machine.workers and trainer_part.kind == "cuda" and LeastNeed(trainer_part, *sizes).fits:
+        limit_gpu_memory(policy.device, trainer_part.capacity)
+    return machine.worker_limits(*sizes)
+
+
+def _local_worker_options(compute: Compute, options: Options, workers: int) -> Options:
+    """Build a local worker's options, with its share of the cores that the trainer leaves."""
     ranks = options.coordinator.group.launch.local_size if options.coordinator else 1
     spare_cores = available_cores() - ranks * compute.threads
     return Options(
         device=options.device,
         threads=max(spare_cores // max(workers, 1), 1),
-        caps=ResourceLimits(gpu_memory=local_worker_gpu_memory(run, compute, options, workers)),
         engine=options.engine,
         tensor_parallel=options.tensor_parallel,
         name=options.name,

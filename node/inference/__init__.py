@@ -10,10 +10,12 @@ log-probabilities, for training and for verifying proofs, start with `packing`.
 | `decoders` | three ways to the next token's logits, and the choice of the fastest that suits a model |
 | `attention` | prefill and decode attention over a KV cache with prefix sharing |
 | `vllm` | an engine on vLLM |
+| `mlx` | an engine on MLX, for Apple silicon |
 | `selfcheck` | a worker's check of its own numerics |
 | `packing` | `Packer`: merges sequences into prefix trees, and runs each tree as one forward pass |
 | `pack` | turns one such pass into log-probabilities and entropies, a chunk at a time |
-| `mask` | a prefix tree's attention mask, block-sparse where that pays |
+| `tree_attention` | attention over a prefix tree, a block of queries at a time |
+| `custom_attention` | makes a transformers model use either of our attentions |
 | `head` | runs the LM head separately from the rest of the model |
 | `probing` | tests a fast path against a plain forward pass |
 """

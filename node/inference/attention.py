@@ -12,22 +12,22 @@ In the shapes below, `group` is the number of query heads that share one KV head
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AttentionInterface
+
+from .custom_attention import AttentionParams, CustomAttention
 
 Indices = NDArray[np.int64]
 
-_IMPLEMENTATION_NAME = "rollswarm"
-"""The name under which transformers knows this attention."""
-_PREFILL_CHUNK = 128
+MIN_CACHE_TOKENS = 64
+"""The least length of a cache on a GPU, and the length at which the branch cache starts."""
+_PADDING_BITS = 4
+"""A padded length has at most this many significant bits, so it is at most an eighth longer."""
+PREFILL_CHUNK = 128
 """How many of a prompt's queries attend at once, so that memory does not grow with its length squared."""
 
 
@@ -58,28 +58,6 @@ class KVCache:
 
 
 @dataclass(frozen=True)
-class AttentionParams:
-    """A layer's settings for turning query-key scores into attention weights."""
-
-    scale: float
-    softcap: float | None
-    sliding_window: int | None
-
-    def mask(self, distances: Tensor) -> Tensor:
-        """Return the additive causal mask for keys that lie `distances` positions before their query."""
-        is_masked = distances < 0
-        if self.sliding_window:
-            is_masked |= distances >= self.sliding_window
-        return torch.where(is_masked, -torch.inf, 0.0)
-
-    def weights(self, scores: Tensor, mask: Tensor) -> Tensor:
-        """Scale, soft-cap and mask raw scores, and take their softmax over the last dimension."""
-        if self.softcap:
-            return mask.add((scores * (self.scale / self.softcap)).tanh(), alpha=self.softcap).softmax(-1)
-        return mask.add(scores, alpha=self.scale).softmax(-1)
-
-
-@dataclass(frozen=True)
 class Prefill:
     """The prefill of one prompt into a slot of the prompt cache."""
 
@@ -103,14 +81,15 @@ class Prefill:
         if self.prefix_slot != self.slot:
             kv[:, : self.prefix_length] = prompt_cache[self.prefix_slot, :, : self.prefix_length]
         kv[:, self.prefix_length : self.length] = new_kv
-        positions = torch.arange(self.length, device=kv.device)
+        positions = torch.arange(kv.shape[1], device=kv.device)
         start = self.prefix_length
-        for chunk in queries.split(_PREFILL_CHUNK):
+        for chunk in queries.split(PREFILL_CHUNK):
             end = start + len(chunk)
-            mask = params.mask(positions[start:end, None, None] - positions[:end])  # [chunk, 1, end]
-            scores = _scores(chunk.transpose(0, 1).flatten(1, 2), kv[:, :end, :head_dim])
+            keys = _padded(end, len(positions), kv.device)
+            mask = params.mask(positions[start:end, None, None] - positions[:keys])  # [chunk, 1, keys]
+            scores = _scores(chunk.transpose(0, 1).flatten(1, 2), kv[:, :keys, :head_dim])
             weights = params.weights(scores.unflatten(1, (len(chunk), -1)), mask)
-            output = weights.flatten(1, 2).to(kv.dtype) @ kv[:, :end, head_dim:]
+            output = weights.flatten(1, 2).to(kv.dtype) @ kv[:, :keys, head_dim:]
             yield output.unflatten(1, (len(chunk), -1)).transpose(0, 1)
             start = end
 
@@ -124,16 +103,19 @@ class Decode:
         prompt_lengths: Indices,
         sampled_lengths: Indices,
         source_slots: Indices,
+        cache_lengths: tuple[int, int],
         device: torch.device,
     ) -> None:
         """Each array has an entry for each branch, and branch `i` takes slot `i` of the branch cache.
 
         `sampled_lengths` counts the branch's sampled tokens that are already cached, and `source_slots` says
-        where they are: after a fork, in its parent's slot.
+        where they are: after a fork, in its parent's slot. `cache_lengths` are those of the prompt cache and
+        of the branch cache.
         """
         self.num_branches = len(prompt_slots)
-        self._max_prompt_length = int(prompt_lengths.max())
-        self._max_sampled_length = int(sampled_lengths.max()) + 1  # With the token of this pass.
+        self._max_prompt_length = _padded(int(prompt_lengths.max()), cache_lengths[0], device)
+        with_new_token = int(sampled_lengths.max()) + 1
+        self._max_sampled_length = _padded(with_new_token, cache_lengths[1], device)
         slots = np.arange(self.num_branches)
         # The grid groups branches by prompt: `grid[p, c]` is the c-th branch of the prompt in slot p.
         # Unused cells point at branch 0, and their results are never read.
@@ -220,7 +202,7 @@ class Decode:
         return self._masks[params]
 
 
-class AttentionPass:
+class AttentionPass(CustomAttention):
     """The attention of one forward pass: an optional decode, and then any prefills.
 
     It tells layers apart by the order in which they call it.
@@ -229,35 +211,15 @@ class AttentionPass:
     def __init__(
         self, prompt_cache: KVCache, branch_cache: KVCache, decode: Decode | None, prefills: Sequence[Prefill]
     ) -> None:
+        super().__init__()
         self._prompt_cache = prompt_cache
         self._branch_cache = branch_cache
         self._decode = decode
         self._prefills = prefills
-        self.layer_windows: list[int | None] = []
-        """The sliding window of each layer that has called so far."""
-
-    @contextmanager
-    def installed(self, config: Any) -> Iterator[None]:
-        """Make the model that has `config` attend through this within the block, and build no mask."""
-        previous = config._attn_implementation
-        token = _current_pass.set(self)
-        try:
-            config._attn_implementation = {
-                "": _IMPLEMENTATION_NAME
-            }  # The empty key leaves sub-configs alone.
-            yield
-        finally:
-            config._attn_implementation = {"": previous}
-            _current_pass.reset(token)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """Compute the next layer's attention output, [tokens, heads, head_dim].
-
-        `query` is [heads, tokens, head_dim], and `key` and `value` are [kv_heads, tokens, head_dim].
-        """
         layer = len(self.layer_windows)
         new_kv = torch.cat([key, value], -1)
-        self.layer_windows.append(params.sliding_window)
         queries = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [tokens, kv_heads, group, head_dim]
         prompt_cache = self._prompt_cache.layer(layer, new_kv)
         outputs = []
@@ -276,21 +238,6 @@ class AttentionPass:
         return torch.cat(outputs).flatten(1, 2)
 
 
-_current_pass: ContextVar[AttentionPass] = ContextVar("pass")
-
-
-def _attention_forward(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-) -> tuple[Tensor, None]:
-    """Hand a layer's call through transformers' `AttentionInterface` to the current `AttentionPass`."""
-    tensor_options = {name for name, option in options.items() if isinstance(option, Tensor)}
-    if attention_mask is not None or tensor_options - {"position_ids", "cache_position"} or len(query) != 1:
-        raise NotImplementedError(f"{type(module).__name__} has its own attention mask, bias or sinks")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    params = AttentionParams(scale, options.get("softcap"), options.get("sliding_window"))
-    return _current_pass.get().attend(query[0], key[0], value[0], params)[None], None
-
-
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     """Return `queries @ keys.mT` in float32, as fused kernels do. bfloat16 could be off by a whole unit."""
     if queries.is_cuda and queries.dtype != torch.float32:
@@ -298,4 +245,12 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     return torch.bmm(queries.float(), keys.float().mT)
 
 
-AttentionInterface.register(_IMPLEMENTATION_NAME, _attention_forward)
+def _padded(length: int, limit: int, device: torch.device) -> int:
+    """Round a number of keys up, on a GPU, so that decoding meets few shapes. MPS keeps a graph for each.
+
+    It also keeps a product from having one key, which torch sends to Triton, and so to a C compiler.
+    """
+    if device.type == "cpu":
+        return length
+    step = max(MIN_CACHE_TOKENS, 1 << max(length.bit_length() - _PADDING_BITS, 0))
+    return min(length + -length % step, limit)

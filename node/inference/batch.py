@@ -14,23 +14,15 @@ from ..errors import NodeError
 from ..records import Completion, Job, Row, pack_ids, unpack_ids
 from .decoders import CacheCapacity, Decoder, Prompt
 
-TOKENS_PER_ROW = 512
-"""The KV cache's budget for each row that a batch may have, so a batch of longer sequences gets fewer rows.
-
-A decoder that shares prompts gets half as much again for them.
-"""
-PREFILL_TOKENS = 4096
-"""The most prompt tokens to prefill in one step, which bounds its memory. Further prompts wait."""
+PROMPT_SHARE = 1 / 8
+"""The part of the KV cache that is kept for prompts, so that a longer one need not wait for rows to end."""
 
 _ROW_STATE = np.dtype(
     [
         ("request", object),
         ("key", np.int64, 2),  # Its sampling seed.
         ("prompt", np.int64),  # A number that the rows which were admitted with it share.
-        (
-            "branch",
-            np.int64,
-        ),  # Its branch in the decoder. Before its first step, its index in `_new_prompts`.
+        ("branch", np.int64),  # Its branch in the decoder, or at first its index in `_new_prompts`.
         ("token", np.int64),  # The last token that it sampled.
         ("length", np.int64),  # How many tokens it has sampled.
         ("limit", np.int64),
@@ -54,15 +46,33 @@ class Request:
         return self.job.rows[self.index]
 
 
+@dataclass(frozen=True)
+class BatchLimits:
+    """What bounds a batch's memory."""
+
+    rows: int
+    cache_tokens: int
+    """The most tokens that its KV cache may have room for. So a batch of longer sequences has fewer rows."""
+    prefill_tokens: int
+    """The most prompt tokens to prefill in one step. Further prompts wait."""
+
+    def rows_within(self, capacity: CacheCapacity, shares_prompts: bool) -> int:
+        """Return how many rows fit, if the prompts and the rows are as long as in `capacity`."""
+        if not shares_prompts:
+            return min(self.cache_tokens // (capacity.prompt_tokens + capacity.row_tokens), self.rows)
+        for_prompts = max(capacity.prompts * capacity.prompt_tokens, int(PROMPT_SHARE * self.cache_tokens))
+        return min(max(self.cache_tokens - for_prompts, 0) // capacity.row_tokens, self.rows)
+
+
 class DecodeBatch:
     """Rows that are decoded together, all with one temperature and one set of stop ids.
 
     Rows whose tokens are the same so far share a branch of the decoder, and so are computed once.
     """
 
-    def __init__(self, decoder: Decoder, first_job: Job, max_rows: int) -> None:
+    def __init__(self, decoder: Decoder, first_job: Job, limits: BatchLimits) -> None:
         self._decoder = decoder
-        self._max_rows = max_rows
+        self._limits = limits
         self._temperature = first_job.temperature
         self._stop_ids = first_job.stop_ids
         self.capacity = CacheCapacity()
@@ -89,7 +99,7 @@ class DecodeBatch:
     def is_open(self) -> bool:
         """Whether the batch may take more rows."""
         has_begun = self._rows["length"].any()
-        return len(self) < self._max_rows and (self._decoder.supports_continuous_batching or not has_begun)
+        return len(self) < self._limits.rows and (self._decoder.supports_continuous_batching or not has_begun)
 
     def admit(self, group: Sequence[Request]) -> int:
         """Add the first rows of a group that shares one job and one prompt, and return how many.
@@ -104,8 +114,10 @@ class DecodeBatch:
             rows=self.capacity.rows,
             row_tokens=max(self.capacity.row_tokens, *(request.row.limit for request in group)),
         )
-        count = min(self._free_rows(capacity), len(group))
-        if len(self) and self._must_wait(group, prompt, count):
+        most_rows = self._limits.rows_within(capacity, self._decoder.shares_prompts)
+        can_grow = most_rows >= capacity.rows  # The cache's slots cannot be taken away again.
+        count = min(most_rows - len(self), len(group)) if can_grow else 0
+        if len(self) and self._must_wait(group, prompt, count, most_rows):
             return 0
         group = group[: max(count, 1)]
 
@@ -176,32 +188,19 @@ class DecodeBatch:
         self._sampled["logit"][cells] = token_logits
         rows["length"] += 1
 
-    def _must_wait(self, group: Sequence[Request], prompt: Prompt, rows_that_fit: int) -> bool:
+    def _must_wait(
+        self, group: Sequence[Request], prompt: Prompt, rows_that_fit: int, most_rows: int
+    ) -> bool:
         """Return whether a group should stay out of this non-empty batch for now."""
         job = group[0].job
         if (job.temperature, job.stop_ids) != (self._temperature, self._stop_ids):
             return True
         # A group waits for room rather than trickle in, since its rows share most when they start together.
-        if rows_that_fit < min(len(group), max(self._max_rows // 4, 1)):
+        if rows_that_fit < min(len(group), max(most_rows // 4, 1)):
             return True
-        if self._decoder.shares_prompts and self._new_prompts:
-            return sum(map(len, [*self._new_prompts, prompt])) > PREFILL_TOKENS
+        if self._new_prompts:
+            return sum(map(len, [*self._new_prompts, prompt])) > self._limits.prefill_tokens
         return False
-
-    def _free_rows(self, capacity: CacheCapacity) -> int:
-        """Return how many more rows would fit, if the KV cache had to reach `capacity`."""
-        token_budget = self._max_rows * TOKENS_PER_ROW
-        if self._decoder.shares_prompts:
-            # Prompts have a budget of their own, so that a longer one need not wait for rows to end.
-            prompts_fit = (
-                capacity.prompts == 1 or 2 * capacity.prompts * capacity.prompt_tokens <= token_budget
-            )
-            rows = token_budget // capacity.row_tokens if prompts_fit else 0
-        else:
-            rows = token_budget // (capacity.prompt_tokens + capacity.row_tokens)
-        if rows < capacity.rows:  # The cache already has more slots than that, and cannot shrink.
-            return 0
-        return min(rows, self._max_rows) - len(self)
 
     def _completion(self, index: int) -> Completion:
         sampled = self._sampled[index, : self._rows["length"][index]]

@@ -18,7 +18,8 @@ from transformers import DynamicCache
 from ..errors import describe_error
 from ..policy.memory import is_out_of_memory
 from ..policy.model import Policy
-from .attention import AttentionPass, Decode, Indices, KVCache, Prefill
+from .attention import MIN_CACHE_TOKENS, AttentionPass, Decode, Indices, KVCache, Prefill
+from .custom_attention import has_only_attention_layers, linear_memory_attention
 from .probing import logits_agree, probe_sequences
 
 Prompt = Sequence[int]
@@ -27,8 +28,6 @@ NO_INDICES = np.zeros(0, np.int64)
 """The `parents` and `tokens` of a step that only prefills."""
 _NO_SLOT = -1
 """The branch-cache slot of a branch that is only a prompt so far."""
-_INITIAL_CACHE_TOKENS = 64
-"""The branch cache starts this long and doubles, since most rows end far short of their limit."""
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +82,8 @@ class PrefixSharingDecoder(Decoder):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
+        if not has_only_attention_layers(policy):
+            raise NotImplementedError("it has layers that keep a state of their own")
         self._prompt_cache = KVCache()
         self._branch_cache = KVCache()
         self._cached_prompts: dict[int, Indices] = {}
@@ -94,7 +95,7 @@ class PrefixSharingDecoder(Decoder):
         self, parents: Indices, tokens: Indices, prompts: Sequence[Prompt], capacity: CacheCapacity
     ) -> Tensor:
         prompt_slots, prompt_lengths, sampled_lengths, source_slots = self._branches[:, parents]
-        slots = _assign_slots(source_slots)
+        slots = assign_slots(source_slots)
         by_slot = slots.argsort()
         free_slots = np.setdiff1d(np.arange(capacity.prompts), prompt_slots).tolist()
         prefills = [
@@ -108,6 +109,7 @@ class PrefixSharingDecoder(Decoder):
                 prompt_lengths[by_slot],
                 sampled_lengths[by_slot],
                 source_slots[by_slot],
+                (self._prompt_cache.num_tokens, self._branch_cache.num_tokens),
                 self._policy.device,
             )
         attention = AttentionPass(self._prompt_cache, self._branch_cache, decode, prefills)
@@ -121,11 +123,11 @@ class PrefixSharingDecoder(Decoder):
         prefill_ends = np.cumsum([len(part) for part in ids])[1:]
         keep = np.concatenate([slots, prefill_ends - 1])
         inputs = self._tensor(np.stack([np.concatenate(ids), np.concatenate(positions)]))
-        with attention.installed(self._policy.config):
+        with attention.installed(self._policy):
             logits = self._policy.logits(
                 self._tensor(keep), input_ids=inputs[:1], position_ids=inputs[1:], use_cache=False
             )
-        self._require_supported_layers(attention)
+        attention.require_all_windows(self._policy)
 
         extended = np.stack([prompt_slots, prompt_lengths, sampled_lengths + 1, slots])
         started = np.array([(prefill.slot, prefill.length, 0, _NO_SLOT) for prefill in prefills], np.int64)
@@ -144,20 +146,14 @@ class PrefixSharingDecoder(Decoder):
         return Prefill(slot, prefix_slot, prefix_length, len(prompt))
 
     def _grow_caches(self, capacity: CacheCapacity, sampled_lengths: Indices) -> None:
+        """Make room for the next step. The branch cache grows by doubling, since most rows end early."""
+        least = 0 if self._policy.device.type == "cpu" else MIN_CACHE_TOKENS
         self._prompt_cache.num_slots = capacity.prompts
-        self._prompt_cache.num_tokens = capacity.prompt_tokens
+        self._prompt_cache.num_tokens = max(capacity.prompt_tokens, least)
         self._branch_cache.num_slots = capacity.rows
         if sampled_lengths.max(initial=0) >= self._branch_cache.num_tokens:
-            doubled = max(2 * self._branch_cache.num_tokens, _INITIAL_CACHE_TOKENS)
-            self._branch_cache.num_tokens = min(doubled, capacity.row_tokens)
-
-    def _require_supported_layers(self, attention: AttentionPass) -> None:
-        """Refuse a model whose layers or windows bypass our attention. A short probe might not show that."""
-        layer_types = set(getattr(self._policy.config, "layer_types", None) or ())
-        other_layer_types = layer_types - {"full_attention", "sliding_attention"}
-        unseen_windows = self._policy.attention_windows - set(attention.layer_windows)
-        if other_layer_types or unseen_windows or not attention.layer_windows:
-            raise NotImplementedError("it has layers or windows that bypass transformers' AttentionInterface")
+            doubled = max(2 * self._branch_cache.num_tokens, MIN_CACHE_TOKENS)
+            self._branch_cache.num_tokens = min(doubled, max(capacity.row_tokens, least))
 
 
 class PaddedDecoder(Decoder):
@@ -177,7 +173,8 @@ class PaddedDecoder(Decoder):
         if prompts:
             width = max(map(len, prompts))
             self._attention_mask = self._tensor([_pad_left([1] * len(prompt), width) for prompt in prompts])
-            return self._forward(self._tensor([_pad_left(prompt, width) for prompt in prompts]))
+            with linear_memory_attention(self._policy.device):
+                return self._forward(self._tensor([_pad_left(prompt, width) for prompt in prompts]))
         parent_indices = self._tensor(parents)
         if not np.array_equal(parents, np.arange(len(self._attention_mask))):
             self._cache.reorder_cache(parent_indices)  # pyright: ignore[reportArgumentType]
@@ -215,7 +212,8 @@ class UncachedDecoder(Decoder):
     def forward(self, ids: Prompt) -> Tensor:
         """Return the logits [vocabulary] of the token after `ids`."""
         last = self._tensor([len(ids) - 1])
-        return self._policy.logits(last, input_ids=self._tensor([ids]), use_cache=False)[0, 0]
+        with linear_memory_attention(self._policy.device):
+            return self._policy.logits(last, input_ids=self._tensor([ids]), use_cache=False)[0, 0]
 
 
 @torch.inference_mode()
@@ -244,7 +242,7 @@ def choose_decoder(policy: Policy) -> type[Decoder]:
     return UncachedDecoder
 
 
-def _assign_slots(source_slots: Indices) -> Indices:
+def assign_slots(source_slots: Indices) -> Indices:
     """Give each of n branches one of the slots 0 to n - 1, so that as few as possible have to be copied.
 
     `source_slots` says where each one's parent is cached. A parent's first child keeps that slot if it can.

@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 
 from ..errors import NodeError, TransientError, describe_error
-from ..policy.memory import is_out_of_memory
+from ..policy.memory import is_out_of_memory, release_cached_memory
+from ..policy.memory_plan import CPU_MAX_ROWS, GPU_MAX_ROWS
 from ..policy.model import Policy
 from ..records import Completion, Job
-from .batch import DecodeBatch, Request
-from .decoders import Decoder, choose_decoder
+from .batch import BatchLimits, DecodeBatch, Request
+from .decoders import CacheCapacity, Decoder, PaddedDecoder, choose_decoder
 
-# The default batch sizes.
-CPU_MAX_ROWS = 64
-GPU_MAX_ROWS = 256
+_MAX_BATCHES_TO_WAIT = 64
 
 ProgressCallback = Callable[[int, int], None]
 """A callback that is given the amount of work done, and the total."""
@@ -30,7 +29,15 @@ class Engine(ABC):
     """A generator of completions, with proofs, from a policy's weights. Use it on the model thread only."""
 
     max_rows: int
-    """Its batch size: how many rows it aims to generate at once."""
+    """Its batch size: the most rows that it generates at once."""
+
+    def rows_at_once(self, row_tokens: int) -> int:
+        """Return how many rows it can generate at once, if each may be `row_tokens` long."""
+        return self.max_rows
+
+    def slow_paths(self) -> list[str]:
+        """Say where the model's architecture makes it slower. The policy must have its weights."""
+        return []
 
     @abstractmethod
     def stream(self, waiting: deque[Job], progress: ProgressCallback) -> Iterator[FinishedJob]:
@@ -58,6 +65,7 @@ class TransformersEngine(Engine):
         self.max_rows = CPU_MAX_ROWS if policy.device.type == "cpu" else GPU_MAX_ROWS
         self._policy = policy
         self._decoder_types: dict[torch.dtype, type[Decoder]] = {}
+        self._backoff = _BatchBackoff()
 
     @property
     def decoder(self) -> type[Decoder]:
@@ -67,10 +75,21 @@ class TransformersEngine(Engine):
             self._decoder_types[dtype] = choose_decoder(self._policy)
         return self._decoder_types[dtype]
 
+    def slow_paths(self) -> list[str]:
+        if self.decoder.shares_prompts:
+            return []
+        what = "has no KV cache here, so each token repeats the whole sequence. That is far"
+        if self.decoder is PaddedDecoder:
+            what = "generates without prefix sharing or continuous batching. That is"
+        return [f"This architecture ({self._policy.config.model_type}) {what} slower."]
+
+    def rows_at_once(self, row_tokens: int) -> int:
+        return max(self._limits().rows_within(CacheCapacity(row_tokens=row_tokens), shares_prompts=True), 1)
+
     def stream(self, waiting: deque[Job], progress: ProgressCallback) -> Iterator[FinishedJob]:
         queue = _RequestQueue(waiting)
         while group := queue.peek():
-            batch = DecodeBatch(self._new_decoder(), group[0].job, self.max_rows)
+            batch = DecodeBatch(self._new_decoder(), group[0].job, self._limits())
             queue.fill(batch)
             while batch:
                 finished = self._step(batch, queue)
@@ -86,6 +105,18 @@ class TransformersEngine(Engine):
                 # An empty batch is not refilled: the weights may have changed, and its KV cache be stale.
                 if batch:
                     queue.fill(batch)
+            else:
+                self._backoff.record_success()
+            del batch  # With its KV cache.
+            release_cached_memory(self._policy.device)
+
+    def _limits(self) -> BatchLimits:
+        policy = self._policy
+        bytes_per_token = policy.shape.cache_per_token * policy.model.dtype.itemsize
+        rows = min(self.max_rows, self._backoff.max_rows or self.max_rows)
+        return BatchLimits(
+            rows, policy.plan.cache_bytes // bytes_per_token, policy.plan.passes.prefill_tokens
+        )
 
     def _new_decoder(self) -> Decoder:
         try:
@@ -103,10 +134,39 @@ class TransformersEngine(Engine):
         except Exception as error:
             if not is_out_of_memory(error) or batch.capacity.rows == 1:
                 raise _generation_error(error) from None
-        self.max_rows = max(min(self.max_rows, batch.capacity.rows) // 2, 1)
-        log.info("out of memory; retrying with a batch of %d rows", self.max_rows)
+        self._backoff.record_failure(batch.capacity.rows)
+        log.info("out of memory; retrying with a batch of %d rows", self._backoff.max_rows)
         queue.put_back(batch.requests)
         return None
+
+
+class _BatchBackoff:
+    """A limit on the batch size after memory has run out. It lifts again, since the cause may have passed.
+
+    A failure costs a batch's work. So whenever a raised limit fails, the next raise waits twice as long.
+    """
+
+    def __init__(self) -> None:
+        self.max_rows: int | None = None
+        self._batches_to_wait = 1
+        self._batches_done = 0
+        self._was_raised = False
+
+    def record_failure(self, rows: int) -> None:
+        """Halve the batch, which ran out of memory with `rows`."""
+        self.max_rows = max(rows // 2, 1)
+        if self._was_raised:
+            self._batches_to_wait = min(2 * self._batches_to_wait, _MAX_BATCHES_TO_WAIT)
+        self._was_raised = False
+        self._batches_done = 0
+
+    def record_success(self) -> None:
+        """Count a batch that ran to its end, and double the limit if that is due."""
+        self._batches_done += 1
+        if self.max_rows and self._batches_done >= self._batches_to_wait:
+            self.max_rows = 2 * self.max_rows if self.max_rows < GPU_MAX_ROWS else None
+            self._was_raised = True
+            self._batches_done = 0
 
 
 class _RequestQueue:

@@ -14,12 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..policy.memory_plan import KEPT_CHUNKS
 from ..records import Rollout, unpack_ids
-
-CHUNK_LOGITS = {"cpu": 1 << 24, "gpu": 1 << 27}
-"""How many logits (positions × vocabulary) are computed at once."""
-KEPT_CHUNKS = 2
-"""How many chunks keep their activations for the backward pass. It recomputes the others."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +92,8 @@ class Pack:
     hidden_states: Tensor
     """[rows, hidden], with one row for each distinct prefix that a sampled token follows."""
     lm_head: Callable[[Tensor], Tensor]
-    vocab_size: int
+    chunk_size: int
+    """How many rows have their logits computed at once."""
 
     def sequence_logits(self) -> Iterator[Tensor]:
         """Yield each member's logits [its sampled tokens, vocabulary], without chunking."""
@@ -106,8 +103,7 @@ class Pack:
         self, temperature: float, *, entropy: bool = False, logits_hook: LogitsHook | None = None
     ) -> PackOutput:
         """Compute the log-probability of each sampled token at `temperature`, and its entropy if asked."""
-        device_kind = "cpu" if self.hidden_states.is_cpu else "gpu"
-        chunk_size = max(CHUNK_LOGITS[device_kind] // self.vocab_size, 1)
+        chunk_size = self.chunk_size
         parts_by_member: list[list[Tensor]] = [[] for _ in self.members]
         for chunk_index, chunk in enumerate(self.hidden_states.split(chunk_size)):
             start = chunk_index * chunk_size

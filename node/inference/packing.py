@@ -1,44 +1,48 @@
 """Teacher-forced passes over packed sequences, which compute each shared prefix once.
 
 Sequences are merged into a prefix tree. The tree's nodes go through the model as one row, a *pack*, with
-explicit positions and a mask under which each node sees only its ancestors. So a group pays for its prompt
+explicit positions and an attention in which each node sees only its ancestors. So a group pays for its prompt
 once, and identical completions cost as much as one. How sequences are packed depends on their tokens alone,
 which keeps every result the same, bit for bit, whoever generated them and in whatever order they arrived.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..errors import NodeError, describe_error
-from ..policy.memory import is_out_of_memory
+from ..policy.compute import shareable_device
+from ..policy.memory import is_out_of_memory, release_cached_memory
 from ..policy.model import Policy
+from .custom_attention import has_only_attention_layers, linear_memory_attention
 from .engine import Engine, TransformersEngine
 from .head import LMHead
-from .mask import build_tree_mask
 from .pack import Pack, PackedPass, TokenSequence
 from .probing import logits_agree, probe_sequences
+from .tree_attention import ROOT, TreeAttention
 
-# The default token budgets of a pack that is trained on.
-CPU_PACK_TOKENS = 384
-GPU_PACK_TOKENS = 4096
 NO_GRAD_PACK_TOKENS = 2048
 """The least default budget of a pack without gradients, which keeps no activations and so can be larger."""
-
-_ROOT = -1
-"""The parent of a sequence's first token."""
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+
+class _Support(Enum):
+    """What a model can run with `TreeAttention`."""
+
+    TREES = "packed sequences"
+    SEQUENCES = "one sequence with our attention"
+    NONE = "only its own attention"
 
 
 class _PrefixTree:
@@ -53,9 +57,17 @@ class _PrefixTree:
         self.depth = 0
         """The length of the longest path."""
 
+    @classmethod
+    def of(cls, members: Iterable[TokenSequence]) -> Self:
+        """Build the tree of these sequences."""
+        tree = cls()
+        for member in members:
+            tree.add(member)
+        return tree
+
     def size_with(self, tokens: Sequence[int]) -> int:
         """Return how many nodes the tree would have if `tokens` were added."""
-        node: int | None = _ROOT
+        node: int | None = ROOT
         for shared, token in enumerate(tokens):
             node = self.nodes.get((node, token))
             if node is None:
@@ -64,7 +76,7 @@ class _PrefixTree:
 
     def add(self, member: TokenSequence) -> None:
         """Add a sequence, with new nodes only for the tokens after its longest shared prefix."""
-        node = _ROOT
+        node = ROOT
         path = []
         for token in member.inputs:
             node = self.nodes.setdefault((node, token), len(self.nodes))
@@ -73,27 +85,13 @@ class _PrefixTree:
         self.paths.append(path)
         self.depth = max(self.depth, len(path))
 
-    def model_inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Return the model's arguments for a row [1, nodes] of the tree's tokens."""
-        size = len(self.nodes)
-        ids = torch.tensor([[token for _, token in self.nodes]], device=device)
-        if size == self.depth:  # A tree with no fork is a plain sequence, which any model takes.
-            return {"input_ids": ids}
-        visible = np.eye(size, dtype=bool)
-        for (parent, _), node in self.nodes.items():
-            if parent != _ROOT:
-                visible[node] |= visible[parent]
-        positions = torch.from_numpy(visible.sum(-1)[None] - 1).to(device)
-        mask = build_tree_mask(visible, device, dtype)
-        return {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
-
 
 class Packer:
     """The runner of a policy's teacher-forced passes on one device. Each pack is one micro-batch."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.default_budget = CPU_PACK_TOKENS if policy.device.type == "cpu" else GPU_PACK_TOKENS
+        self.default_budget = policy.plan.passes.pack_tokens
         self._lm_head = LMHead(policy)
         self._oom_count = 0
         """How often memory has run out. `retry_on_oom` says what follows from it."""
@@ -128,21 +126,26 @@ class Packer:
         """Run sequences through the model, in order, and yield them in packs of about `budget` tokens.
 
         A pack with a long sequence may exceed the budget, so that others can still share its prompt.
-        Gradient checkpointing is used with `recompute`, and for a pack that is far over budget.
+        Gradient checkpointing is used with `recompute`, for a pack that is far over budget, and for one
+        whose activations would not fit.
         """
         for tree, should_recompute in self._plan(sequences, budget, recompute):
-            yield self._run(tree, should_recompute)
+            yield self._run(tree, self._support, should_recompute)
 
     def pack(self, members: Sequence[TokenSequence], *, recompute: bool) -> Pack:
         """Run `members` as a single pack, which another packer has planned."""
-        tree = _PrefixTree()
-        for member in members:
-            tree.add(member)
-        return self._run(tree, recompute)
+        return self._run(_PrefixTree.of(members), self._support, recompute)
 
     def gradient(self) -> Mapping[str, Tensor]:
-        """Return each tensor's accumulated gradient, by name. A later `zero_gradient` leaves it intact."""
-        return {name: tensor.grad for name, tensor in self.policy.tensors.items() if tensor.grad is not None}
+        """Take each tensor's accumulated gradient, by name, to where any thread may use it."""
+        device = shareable_device(self.policy.device)
+        sums = {}
+        for name, tensor in self.policy.tensors.items():
+            if tensor.grad is not None:
+                sums[name] = tensor.grad.to(device)
+                tensor.grad = None
+        release_cached_memory(self.policy.device)
+        return sums
 
     def zero_gradient(self) -> None:
         """Start accumulating a new gradient."""
@@ -155,40 +158,36 @@ class Packer:
             yield TransformersEngine(self.policy)
 
     @cached_property
-    @torch.no_grad()
     def can_pack(self) -> bool:
-        """Whether the model honours a custom mask and position ids. ALiBi and recurrent models do not."""
+        """Whether the model can run a tree that forks. ALiBi, recurrent and hybrid models cannot."""
+        return self._support is _Support.TREES
+
+    @cached_property
+    @torch.no_grad()
+    def _support(self) -> "_Support":
+        """Find what the model can run with our attention, by comparing that with its own plain pass."""
         policy = self.policy
         prompt, *completions = probe_sequences(policy, (3, 4, 5, 4))
-        together = _PrefixTree()
-        for completion in completions:
-            together.add(TokenSequence.of_turn(prompt, completion))
-        alone = _PrefixTree()
-        alone.add(together.members[-1])
+        together = _PrefixTree.of(TokenSequence.of_turn(prompt, completion) for completion in completions)
+        alone = _PrefixTree.of(together.members[-1:])
+        trials = {_Support.TREES: together} if has_only_attention_layers(policy) else {}
         with torch.autocast(policy.device.type, enabled=False):
-            try:
-                *_, packed_logits = self._run(together).sequence_logits()
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                log.info("this model cannot run packed sequences: %s", describe_error(error))
-                return False
-            [expected] = self._run(alone).sequence_logits()
-            return logits_agree(packed_logits, expected, policy.model.dtype)
+            [expected] = self._run(alone, _Support.NONE).sequence_logits()
+            for support, tree in (trials | {_Support.SEQUENCES: alone}).items():
+                try:
+                    *_, logits = self._run(tree, support).sequence_logits()
+                    if logits_agree(logits, expected, policy.model.dtype):
+                        return support
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
+                    log.info("this model cannot run %s: %s", support.value, describe_error(error))
+        return _Support.NONE
 
     @property
     def _halvings(self) -> int:
         """How often packs have been halved for lack of memory."""
         return max(self._oom_count - 1, 0)
-
-    @cached_property
-    def _max_pack_tokens(self) -> int:
-        """The largest pack that fits in the model's context and in each of its attention windows.
-
-        Depending on the model, our mask either replaces a sliding window or is cut by it. Neither makes a
-        difference to a pack that fits in one window.
-        """
-        return min([self.policy.max_sequence_length, *self.policy.attention_windows])
 
     def _plan(
         self, sequences: Sequence[TokenSequence], budget: int | None, recompute: bool
@@ -200,11 +199,21 @@ class Packer:
                 budget = max(budget, NO_GRAD_PACK_TOKENS)
         for tree in self._build_trees(sequences, budget):
             is_far_over_budget = len(tree.nodes) > 2 * budget
-            yield tree, recompute or self._oom_count > 0 or is_far_over_budget
+            lacks_memory = self._oom_count > 0 or not self._activations_fit(len(tree.nodes))
+            yield tree, recompute or is_far_over_budget or lacks_memory
+
+    def _activations_fit(self, tokens: int) -> bool:
+        """Return whether the memory plan has room for all layers' activations of so many tokens."""
+        room = self.policy.plan.activation_bytes
+        shape = self.policy.shape
+        return (
+            room is None
+            or torch.float32.itemsize * tokens * shape.layers * shape.activations_per_token <= room
+        )
 
     def _build_trees(self, sequences: Sequence[TokenSequence], budget: int) -> Iterator[_PrefixTree]:
         """Add the sequences to a tree in order, and start a new tree whenever the next would not fit."""
-        max_tokens = self._max_pack_tokens if self.can_pack else 0
+        max_tokens = self.policy.max_sequence_length if self.can_pack else 0
         tree = _PrefixTree()
         for sequence in sequences:
             depth = max(tree.depth, len(sequence.inputs))
@@ -218,7 +227,7 @@ class Packer:
         if tree.members:
             yield tree
 
-    def _run(self, tree: _PrefixTree, recompute: bool = False) -> Pack:
+    def _run(self, tree: _PrefixTree, support: _Support, recompute: bool = False) -> Pack:
         """Run a tree through the model, up to the LM head."""
         policy = self.policy
         # A token is predicted at the node of the token before it.
@@ -228,24 +237,47 @@ class Packer:
         ]
         kept_nodes = sorted(set().union(*nodes_by_member))
         keep = torch.tensor(kept_nodes, device=policy.device)
-        inputs = tree.model_inputs(policy.device, policy.model.dtype)
+        inputs = {"input_ids": torch.tensor([[token for _, token in tree.nodes]], device=policy.device)}
+        attention = None
+        if support is not _Support.NONE:
+            attention = TreeAttention([parent for parent, _ in tree.nodes], policy.device)
+            if len(tree.nodes) > tree.depth:
+                inputs["position_ids"] = attention.positions[None]
+        attending = (
+            partial(attention.installed, policy)
+            if attention
+            else partial(linear_memory_attention, policy.device)
+        )
         should_checkpoint = recompute and torch.is_grad_enabled()
-        with _gradient_checkpointing(policy.model) if should_checkpoint else nullcontext():
+        with (
+            attending(),
+            _gradient_checkpointing(policy.model, attending) if should_checkpoint else nullcontext(),
+        ):
             hidden_states = self._lm_head.hidden_states(keep, **inputs, use_cache=False)
+        if attention:
+            attention.require_all_windows(policy)
         row_of_node = {node: row for row, node in enumerate(kept_nodes)}
         rows = [[row_of_node[node] for node in nodes] for nodes in nodes_by_member]
-        return Pack(tree.members, rows, hidden_states, self._lm_head.logits, policy.vocab_size)
+        chunk_size = max(policy.plan.passes.chunk_logits // policy.vocab_size, 1)
+        return Pack(tree.members, rows, hidden_states, self._lm_head.logits, chunk_size)
 
 
 @contextmanager
-def _gradient_checkpointing(model: nn.Module) -> Iterator[None]:
-    """Checkpoint every layer within the block.
+def _gradient_checkpointing(
+    model: nn.Module, attending: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Checkpoint every layer within the block. The backward pass repeats each one within `attending()`.
 
     transformers' own switch acts only in training mode, which would turn on dropout too.
     """
+
+    def run(forward: Callable[..., T], *args: object, **kwargs: object) -> T:
+        with attending():
+            return forward(*args, **kwargs)
+
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = partial(checkpoint, run, layer.forward, use_reentrant=False)
     try:
         yield
     finally:

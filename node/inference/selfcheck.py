@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -53,12 +52,8 @@ class NumericsCheck:
             raise NodeError("The run's self-check does not fit its model, so its manifest cannot be trusted.")
         errors = {}
         for dtype in candidates:
-            try:
-                with policy.computing_in(dtype):
-                    errors[dtype] = probe_error(engine, probe)
-            except torch.OutOfMemoryError:  # The model may fit on a GPU only in bfloat16.
-                if not errors:
-                    raise
+            with policy.computing_in(dtype):
+                errors[dtype] = probe_error(engine, probe)
         return cls(policy, errors)
 
     def measure_again(self, engine: Engine, probe: Probe) -> None:
@@ -68,7 +63,7 @@ class NumericsCheck:
             return
         with policy.computing_in(torch.bfloat16):
             answers = engine.generate(probe.jobs)
-        with suppress(torch.OutOfMemoryError), policy.computing_in(torch.float32):
+        with policy.computing_in(torch.float32):
             evidence = Evidence.pool(
                 _teacher_forced_evidence(policy, job, row, completion)
                 for job, answer in zip(probe.jobs, answers, strict=True)

@@ -9,7 +9,7 @@ import torch
 from ...swarm.errors import BadMessage
 from ..errors import NodeError, describe_error
 from ..inference.packing import Packer
-from ..policy.loading import build_policy
+from ..planning.machine import build_for_inference
 from ..policy.versions import Versions
 from ..recipe import Recipe
 from ..records import DiscardReason, Offer, unpack_ids
@@ -44,7 +44,7 @@ class SenderModel:
         detokenizer = Detokenizer.load(run.shards.read(run.manifest.model.tokenizer))
         if not detokenizer.has_tokenizer:
             raise NodeError("Its tokenizer is of a kind that cannot be read safely.")
-        return cls(run, Versions(build_policy(run.manifest.model, device), run), detokenizer)
+        return cls(run, Versions(build_for_inference(run, device), run), detokenizer)
 
     def verify(self, offer: Offer, task: Task, system: str | None, recipe: Recipe) -> DiscardReason | None:
         """Verify an offer. Returns None if it passes, or else the reason to discard it.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from ..inference.packing import Packer
@@ -46,10 +47,11 @@ class Backend(Protocol):
 
 
 class SingleDevice(Backend):
-    """The policy, its gradient and its optimizer, whole on one device."""
+    """The policy and its gradient, whole on one device, and the optimizer there or in host memory."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
+        self._optimizer_device = torch.device("cpu") if policy.plan.host_optimizer else policy.device
 
     @property
     def policy(self) -> Policy:
@@ -59,10 +61,10 @@ class SingleDevice(Backend):
         return Packer(self.policy)
 
     def new_optimizer(self, seed: int) -> PolicyOptimizer:
-        return Optimizer.fresh(self.policy, seed)
+        return Optimizer.fresh(self.policy, seed, device=self._optimizer_device)
 
     def load_optimizer(self, checkpoints: Checkpoints, step: int) -> PolicyOptimizer:
-        return Optimizer(self.policy, checkpoints.load(step, self.policy.device))
+        return Optimizer(self.policy, checkpoints.load(step, self._optimizer_device))
 
     def new_reference(self, run: Run, packer: Packer) -> Reference:
         return Reference(run, packer)

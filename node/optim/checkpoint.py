@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ...swarm.files import atomic_write, remove_drafts
@@ -79,18 +78,14 @@ class Checkpoints:
 
     def save(self, step: int, state: dict[str, Tensor]) -> None:
         """Write the checkpoint of `step`, and delete old ones. Raises BadCheckpoint."""
-        digest = hashlib.sha256()
-        for name in sorted(state):
-            _hash_tensor(digest, name, state[name])
-        with self._saving(step) as draft:
-            save_file(state, draft, _metadata(digest))
+        self.save_streaming(step, {name: tensor.shape for name, tensor in state.items()}, state.__getitem__)
 
     def save_streaming(
         self, step: int, shapes: Mapping[str, torch.Size], get_tensor: Callable[[str], Tensor]
     ) -> None:
-        """Write a checkpoint one float32 tensor at a time, for a state that does not fit in memory.
+        """Write a checkpoint one float32 tensor at a time, so that host memory never holds a copy of it all.
 
-        The file is the same as that of `save`. The safetensors library cannot write it in this way.
+        The safetensors library cannot write a file in this way.
         """
         digest = hashlib.sha256()
         with self._saving(step) as draft, draft.open("wb") as file:
@@ -161,7 +156,7 @@ class Checkpoints:
             self.folder.mkdir(exist_ok=True)
             with atomic_write(self._path(step)) as draft:
                 yield draft
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise BadCheckpoint(
                 f"The checkpoint of step {step} was not saved ({describe_error(error)})."
             ) from None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...swarm.allreduce.collective import Collective
 from ...swarm.wire import derive
-from ..policy.compute import Compute
+from ..policy.compute import Compute, shareable_device
 from ..policy.model import Policy
 from .gradient import Gradient
 
@@ -79,6 +79,7 @@ class GradientExchange:
             if name in own.sums:
                 tensor = own.sums[name]
             else:
-                tensor = torch.zeros_like(self._policy.tensors[name], dtype=torch.float32)
+                device = shareable_device(self._policy.device)
+                tensor = torch.zeros(self._policy.tensors[name].shape, device=device)
             sums.append(tensor.add_(feedback[name]) if name in feedback else tensor)
         return sums

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ...swarm.wire import derive
+from ..policy.compact import stored
 from ..recipe import Training
 from .checkpoint import Checkpoints
 from .gradient import Gradient
@@ -94,7 +95,7 @@ class PolicyOptimizer(Protocol):
 
 
 class Optimizer(PolicyOptimizer):
-    """AdamW over tensors on one device: a whole policy, or one rank's shards of it."""
+    """AdamW over a whole policy, or one rank's shards of it. Its state may be on another device than they."""
 
     def __init__(self, policy: TrainableTensors, state: dict[str, Tensor]) -> None:
         self.state = state
@@ -104,15 +105,21 @@ class Optimizer(PolicyOptimizer):
 
     @classmethod
     def fresh(
-        cls, policy: TrainableTensors, seed: int, starts: Mapping[str, int] | None = None
+        cls,
+        policy: TrainableTensors,
+        seed: int,
+        starts: Mapping[str, int] | None = None,
+        device: torch.device | None = None,
     ) -> "Optimizer":
-        """Start from the policy's weights. For shards, `starts` has where each begins in its flat tensor."""
+        """Start from the policy's weights. For shards, `starts` has where each begins in its flat tensor.
+
+        The state goes on `device`, by default the policy's.
+        """
         state: dict[str, Tensor] = {}
         for name, tensor in policy.tensors.items():
             start = starts[name] if starts else 0
-            master = (
-                tensor.detach().clone() if policy.has_adapter else dithered_master(tensor, seed, name, start)
-            )
+            values = stored(tensor).to(device)
+            master = values.clone() if policy.has_adapter else dithered_master(values, seed, name, start)
             parts = (master, torch.zeros_like(master), torch.zeros_like(master), master.new_zeros(()))
             state |= {f"{part}/{name}": value for part, value in zip(STATE_PARTS, parts, strict=True)}
         return cls(policy, state)
@@ -132,7 +139,7 @@ class Optimizer(PolicyOptimizer):
                 scale = min(1.0, max_norm / (norm + _CLIP_EPSILON)) / gradient.count
                 adamw(
                     [master],
-                    [gradient.sums[name].mul_(scale)],
+                    [gradient.sums[name].to(master.device).mul_(scale)],
                     [mean],
                     [square],
                     [],
@@ -154,7 +161,7 @@ class Optimizer(PolicyOptimizer):
             if self._policy.has_adapter:
                 master.copy_(tensor.detach())
             else:
-                clamp_into_cells(master, tensor)
+                clamp_into_cells(master, stored(tensor).to(master.device))
 
     @torch.no_grad()
     def publish(self) -> None:

@@ -49,6 +49,6 @@ class Reference:
                 yield self._packer
             return
         if self._base_packer is None:
-            base = build_policy(self._run.manifest.model, policy.device, policy.model.dtype)
+            base = build_policy(self._run.manifest.model, policy.device, policy.model.dtype, policy.plan)
             self._base_packer = Packer(Versions(base, self._run).checkout_verified(0))
         yield self._base_packer

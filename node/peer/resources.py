@@ -1,20 +1,23 @@
 """A volunteer's resources: stating what a run will take, checking that it fits, and enforcing the limits."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import torch
+from typing import Self
 
 from ...swarm.wire import MIB
-from ..errors import NodeError
-from ..inference.selfcheck import candidate_dtypes
+from ..planning.footprint import Workload
+from ..planning.machine import Machine
+from ..planning.refusal import LeastNeed
 from ..policy.compute import Compute
-from ..policy.memory import gpu_memory, limit_gpu_memory, limit_memory_growth
+from ..policy.loading import model_shape
+from ..policy.memory import limit_gpu_memory, limit_memory_growth
+from ..policy.memory_plan import MemoryPlan
+from ..policy.shape import ModelShape
 from ..run.folder import Run
 from ..run.resources import (
+    GIB,
     LIBRARY_MEMORY,
-    WORKING_MEMORY,
     ResourceEstimate,
     ResourceLimits,
     daily_traffic,
@@ -25,76 +28,80 @@ from .options import Options
 ADDRESS_NOTICE = "The run's peers will see this machine's IP address."
 
 _MEMORY_PER_THREAD = 64 * MIB
+_SPARE_MEMORY = 2 * GIB
+"""What a worker may take beyond its plan, for longer prompts and for memory that it maps and does not use."""
 _SECONDS_PER_DAY = 86_400
 
 
-def working_memory(run: Run, compute: Compute, caps: ResourceLimits) -> int:
-    """Return the bytes of memory that a worker may use beyond what its libraries take."""
-    estimate = ResourceEstimate.of(run.manifest.model).memory + compute.threads * _MEMORY_PER_THREAD
-    return estimate if caps.memory is None else min(estimate, caps.memory - LIBRARY_MEMORY)
+@dataclass(frozen=True)
+class WorkerResources:
+    """A run's needs, as a worker on this machine sees them."""
 
+    run: Run
+    compute: Compute
+    options: Options
+    machine: Machine
+    shape: ModelShape
+    workload: Workload
 
-def resource_shortfall(run: Run, home: Path, compute: Compute, options: Options) -> str:
-    """Return why this machine has too little memory or disk to work for the run, or "" if it has enough."""
-    model = run.manifest.model
-    newest = run.snapshots.newest
-    blobs = (model.base, newest.snapshot if newest else model.start)
-    to_download = sum(run.shards.missing_bytes(blob) for blob in blobs if blob is not None)
-    per_device = _estimate_per_device(run, compute, options)
-    if reason := per_device.memory_shortfall(options.caps, gpu_memory(compute.device)):
-        return reason
-    return ResourceEstimate.of(model).disk_shortfall(options.caps, home, to_download)
+    @classmethod
+    def measure(cls, run: Run, compute: Compute, options: Options) -> Self:
+        """Measure the model and the machine, on the model thread. Raises NodeError for an unknown model."""
+        shape = model_shape(run.manifest.model)
+        machine = Machine.of(compute.device, options.caps)
+        return cls(run, compute, options, machine, shape, Workload.of(run.state.recipe, shape))
 
+    @property
+    def plan(self) -> MemoryPlan:
+        """The fastest memory plan that fits."""
+        return self.machine.plan_worker(self.shape, self.workload)
 
-def local_worker_gpu_memory(run: Run, compute: Compute, options: Options, workers: int) -> int | None:
-    """Return the GPU memory that a trainer leaves to each of its local `workers`, or None if they share none.
+    @property
+    def most_memory(self) -> int:
+        """The bytes that the worker may use beyond what its libraries take."""
+        plan = self.plan
+        footprint = self.machine.footprints(self.shape, self.workload).worker(plan)
+        if self.machine.kind != "cpu":
+            return self.machine.need(footprint)
+        # Loading the model from the hub's cache maps its files.
+        loading = self.run.manifest.model.weights.size
+        most = footprint.weights + max(footprint.working, plan.cache_bytes, loading) + footprint.host
+        most += _SPARE_MEMORY + self.compute.threads * _MEMORY_PER_THREAD
+        cap = self.options.caps.memory
+        return most if cap is None else min(most, cap - LIBRARY_MEMORY)
 
-    It is estimated and not measured, since the trainer has not reached its peak when they start.
-    """
-    total = gpu_memory(compute.device)
-    if total is None or compute.device.type != "cuda" or not workers:
-        return None
-    ranks = options.coordinator.size if options.coordinator else 1
-    activations = max(WORKING_MEMORY, total // 4)
-    estimate = ResourceEstimate.of(run.manifest.model).training_memory // ranks + activations
-    kept = options.caps.gpu_memory or estimate
-    per_worker = (total - kept) // workers
-    least = _estimate_per_device(run, compute, options).least_memory
-    if per_worker < least:
-        raise NodeError(
-            f"The trainer keeps {format_amount(kept)} of the GPU's {format_amount(total)}, and {workers} "
-            f"local worker(s) take {format_amount(least)} each. Lower --workers, or the trainer's part with "
-            "--max-gpu-memory."
-        )
-    return per_worker
+    def shortfall(self, home: Path) -> str:
+        """Return why this machine has too little memory or disk for the run, or "" if it has enough."""
+        run = self.run
+        model = run.manifest.model
+        all_gpus = replace(self.machine, capacity=self.machine.capacity * self.options.tensor_parallel)
+        if reason := LeastNeed(all_gpus, self.shape, self.workload, trainers=0, workers=1).shortfall():
+            return reason
+        newest = run.snapshots.newest
+        blobs = (model.base, newest.snapshot if newest else model.start)
+        to_download = sum(run.shards.missing_bytes(blob) for blob in blobs if blob is not None)
+        return ResourceEstimate.of(model).disk_shortfall(self.options.caps, home, to_download)
 
-
-def _estimate_per_device(run: Run, compute: Compute, options: Options) -> ResourceEstimate:
-    """Scale the estimate, which assumes the whole model in float32, to one device's part and dtype."""
-    estimate = ResourceEstimate.of(run.manifest.model)
-    fastest = candidate_dtypes(run.state.recipe.verification.numerics, compute.device)[0]
-    model_bytes = estimate.model * fastest.itemsize // (torch.float32.itemsize * options.tensor_parallel)
-    return replace(estimate, model=model_bytes)
-
-
-def describe_costs(run: Run, compute: Compute, caps: ResourceLimits) -> list[str]:
-    """Describe to a volunteer the run's model, and the memory, disk and traffic that it will take."""
-    model = run.manifest.model
-    estimate = ResourceEstimate.of(model)
-    download = daily_traffic(run)
-    disk = min(estimate.disk, caps.disk or estimate.disk)
-    memory = working_memory(run, compute, caps)
-    upload = "about as much"
-    if caps.upload is not None:
-        upload = f"at most {format_amount(_SECONDS_PER_DAY * caps.upload)}"
-    size = format_amount(estimate.model)
-    if estimate.adapter:
-        size += f" and an adapter of {format_amount(estimate.adapter)}"
-    return [
-        f"The model is {model.name}: {size}, from this machine's cache or from peers.",
-        f"It may take up to {format_amount(memory)} more memory and {format_amount(disk)} of disk.",
-        f"Each day it downloads about {format_amount(download)}, and uploads {upload} to peers.",
-    ]
+    def describe_costs(self) -> list[str]:
+        """Describe to a volunteer the run's model, and the memory, disk and traffic that it will take."""
+        model = self.run.manifest.model
+        caps = self.options.caps
+        estimate = ResourceEstimate.of(model)
+        disk = min(estimate.disk, caps.disk or estimate.disk)
+        upload = "about as much"
+        if caps.upload is not None:
+            upload = f"at most {format_amount(_SECONDS_PER_DAY * caps.upload)}"
+        size = format_amount(estimate.model)
+        if estimate.adapter:
+            size += f" and an adapter of {format_amount(estimate.adapter)}"
+        memory = format_amount(self.most_memory)
+        memory += " of GPU memory" if self.machine.kind == "cuda" else " more memory"
+        download = format_amount(daily_traffic(self.run))
+        return [
+            f"The model is {model.name}: {size}, from this machine's cache or from peers.",
+            f"It may take up to {memory} and {format_amount(disk)} of disk.",
+            f"Each day it downloads about {download}, and uploads {upload} to peers.",
+        ]
 
 
 def resource_limits(

@@ -1,6 +1,7 @@
 """Where the model runs: a device, and the one model thread beside the event loop."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +9,14 @@ from typing import TypeVar
 
 import torch
 
-from ..errors import NodeError
+from ..errors import NodeError, TransientError
+from .memory import is_out_of_memory
 
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class Compute:
@@ -30,7 +34,17 @@ class Compute:
         )
 
     async def __call__(self, function: Callable[..., T], /, *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            # Generating and training retry with less. This is what they could not avoid.
+            log.error("out of memory", exc_info=error)
+            raise TransientError(
+                f"Memory ran out on {self.device}. Close other programs that use it, or leave them room with "
+                "--max-gpu-memory or --max-memory. Nothing is lost: the same command goes on from here."
+            ) from None
 
 
 def available_cores() -> int:
@@ -48,12 +62,23 @@ def default_threads() -> int:
     return max(available_cores() // 2, 1)
 
 
+def available_devices() -> list[str]:
+    """List the names of this machine's devices, the best first."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator and hasattr(torch.get_device_module(accelerator), "recommended_max_memory"):  # As MPS has.
+        gpus.append(accelerator.type)
+    return [*gpus, "cpu"]
+
+
+def shareable_device(device: torch.device) -> torch.device:
+    """Return where to keep a tensor that other threads use. On MPS, a second thread can kill the process."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
 def choose_device(name: str) -> torch.device:
     """Return the device of this name. "auto" is the first CUDA device, or else MPS, or else the CPU."""
-    available = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if torch.backends.mps.is_available():
-        available.append("mps")
-    available.append("cpu")
+    available = available_devices()
     chosen = {"auto": available[0], "cuda": "cuda:0"}.get(name, name)
     if chosen not in available:
         raise NodeError(f"There is no device {name!r} here. Choose from: auto, {', '.join(available)}.")

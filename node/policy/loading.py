@@ -10,6 +10,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -215,10 +216,12 @@ def import_from_hub_cache(facts: ModelInfo, shards: ShardStore) -> None:
 
 
 def _cached_snapshot(facts: ModelInfo) -> str:
-    revision = facts.hub_commit
-    return snapshot_download(
-        facts.name, revision=revision, local_files_only=True, allow_patterns=["*.safetensors"]
-    )
+    """Return the cached folder of the model's commit, or else of main, which may have the same weights."""
+    find = partial(snapshot_download, facts.name, local_files_only=True, allow_patterns=["*.safetensors"])
+    try:
+        return find(revision=facts.hub_commit)
+    except FileNotFoundError:
+        return find()
 
 
 @contextmanager

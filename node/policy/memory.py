@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 
+CUDA_CONTEXT = 400 << 20
+"""The GPU memory that CUDA takes for each process, beside its tensors."""
+
 _PROC_STATUS = Path("/proc/self/status")
 _OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "bad_alloc", "Invalid buffer size")
 
@@ -32,7 +35,24 @@ def gpu_memory(device: torch.device) -> int | None:
     """Return a GPU's total memory in bytes, or None for the CPU."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return torch.mps.recommended_max_memory() if device.type == "mps" else None
+    return None if device.type == "cpu" else torch.get_device_module(device).recommended_max_memory()
+
+
+def free_gpu_memory(device: torch.device) -> int | None:
+    """Return the GPU memory that other programs, such as a desktop, leave to this one. None for the CPU."""
+    if device.type != "cuda":
+        return gpu_memory(device)
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) + CUDA_CONTEXT
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Make MPS drop its freed buffers, and the graph that it keeps for each shape that it has met.
+
+    CUDA reuses its buffers, and keeps no graphs.
+    """
+    if device.type not in ("cpu", "cuda"):
+        torch.get_device_module(device).empty_cache()
 
 
 def limit_gpu_memory(device: torch.device, max_bytes: int | None) -> None:
@@ -43,9 +63,9 @@ def limit_gpu_memory(device: torch.device, max_bytes: int | None) -> None:
     if total is None or max_bytes >= total:
         return
     if device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(max_bytes / total, device)
+        torch.cuda.set_per_process_memory_fraction(max(max_bytes - CUDA_CONTEXT, 0) / total, device)
     else:
-        torch.mps.set_per_process_memory_fraction(max_bytes / total)
+        torch.get_device_module(device).set_per_process_memory_fraction(max_bytes / total)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,12 +2,33 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from ..run.resources import GIB
 
 CPU_MAX_ROWS = 64
 GPU_MAX_ROWS = 256
 """The most completions that an engine generates at once."""
 DEFAULT_CACHE_BYTES = 3 * GIB
+KEPT_CHUNKS = 2
+"""How many chunks of logits keep their activations for the backward pass. It recomputes the others."""
+
+
+@dataclass(frozen=True)
+class PassSizes:
+    """How much a pass takes on at once. A GPU needs large passes to be busy."""
+
+    pack_tokens: int = 384
+    """The default size of a pack that is trained on."""
+    prefill_tokens: int = 1024
+    """The most prompt tokens that an engine prefills in one step, unless one prompt is longer."""
+    chunk_logits: int = 1 << 24
+    """How many logits (positions × vocabulary) are computed at once."""
+
+
+CPU_PASSES = PassSizes()
+SMALL_GPU_PASSES = PassSizes(pack_tokens=1024)
+LARGE_GPU_PASSES = PassSizes(pack_tokens=4096, prefill_tokens=4096, chunk_logits=1 << 26)
 
 
 @dataclass(frozen=True)
@@ -18,9 +39,22 @@ class MemoryPlan:
     """Whether the weights are stored in bfloat16 even while they compute in float32."""
     host_optimizer: bool = False
     """Whether the optimizer stays in host memory, though the policy is on a GPU."""
-    large_passes: bool = False
-    """Whether passes take as many tokens and logits at once as a GPU needs to be busy."""
+    passes: PassSizes = CPU_PASSES
     cache_bytes: int = DEFAULT_CACHE_BYTES
     """The budget of an engine's KV cache."""
     activation_bytes: int | None = None
     """A training pass whose activations would take more than this uses gradient checkpointing."""
+
+    @property
+    def choices(self) -> list[str]:
+        """What it does to save memory, in the words that a user is told."""
+        choices = {
+            "the weights in 2 bytes each": self.compact,
+            "the optimizer in host memory": self.host_optimizer,
+        }
+        return [text for text, is_chosen in choices.items() if is_chosen]
+
+
+def default_plan(device: torch.device) -> MemoryPlan:
+    """Return the plan for a policy that nobody has fitted to its machine, such as a rank's shards."""
+    return MemoryPlan(passes=CPU_PASSES if device.type == "cpu" else LARGE_GPU_PASSES)

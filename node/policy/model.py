@@ -22,7 +22,7 @@ from . import adapter
 from .bfloat16 import fast_cpu_bfloat16
 from .compact import CompactWeight, stored
 from .linear import use_onednn_linear
-from .memory_plan import MemoryPlan
+from .memory_plan import MemoryPlan, default_plan
 from .patch import Patcher, PieceReader, to_bits, write_patch
 from .placement import compact_view, replace_parameters
 from .shape import ModelShape
@@ -38,11 +38,11 @@ _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size", "at
 class Policy:
     """A causal language model, with or without a LoRA adapter, that holds one version of a run's weights."""
 
-    def __init__(self, model: PreTrainedModel, plan: MemoryPlan = MemoryPlan()) -> None:  # noqa: B008
+    def __init__(self, model: PreTrainedModel, plan: MemoryPlan | None = None) -> None:
         # Dropout stays off in training too: verifying a proof and replaying a step both need determinism.
         self.model = model.eval()
         use_onednn_linear(model)
-        self.plan = plan
+        self.plan = plan or default_plan(model.device)
         self.timers = Timers()
         self.device = model.device
         self.config = model.config.get_text_config()
@@ -160,7 +160,7 @@ class Policy:
         return derive(*(f"{name}{list(tensor.shape)}" for name, tensor in (self.base | self.tensors).items()))
 
     def published_bits(self, values: Tensor) -> Tensor:
-        """Round values to `precision`, and return their bits as flat int16."""
+        """Round values to `precision`, and return their bits in host memory, as flat int16."""
         return to_bits(values, self.precision)
 
     def hash(self) -> bytes:
@@ -173,7 +173,7 @@ class Policy:
         """Yield the raw bytes of the published tensors, in name order."""
         for tensor in self.tensors.values():
             for chunk in stored(tensor).reshape(-1).split(_TRANSFER_CHUNK_SIZE):
-                yield self.published_bits(chunk).cpu().numpy().tobytes()
+                yield self.published_bits(chunk).numpy().tobytes()
 
     def load(self, pieces: Iterable[bytes]) -> None:
         """Load a version from the bytes that `serialize` gave. They may come in pieces of any size."""
@@ -214,7 +214,7 @@ def _hash_tensors(prefix: bytes, tensors: Iterable[Tensor], precision: torch.dty
         for chunk in (
             stored(tensor).reshape(-1).split(_HASH_CHUNK_SIZE if tensor.is_cpu else _TRANSFER_CHUNK_SIZE)
         ):
-            digest.update(to_bits(chunk, precision).cpu().numpy().data)
+            digest.update(to_bits(chunk, precision).numpy().data)
     return digest.digest()
 
 

@@ -26,6 +26,7 @@ from torch import Tensor
 
 from ...swarm.errors import BadMessage
 from .compact import stored
+from .memory import is_out_of_memory
 
 MAGIC = b"rollswarm patch 1\n"
 
@@ -48,8 +49,8 @@ class TensorDelta:
     @classmethod
     def between(cls, old: Tensor, new: Tensor) -> Self:
         """Compute the delta from a tensor's old bits to its new bits, both flat int16."""
-        before = old.cpu().numpy()
-        after = new.cpu().numpy()
+        before = old.numpy()
+        after = new.numpy()
         positions = np.flatnonzero(before != after)
         return cls(positions, after[positions] - before[positions])
 
@@ -181,9 +182,9 @@ class Patcher:
             for tensor, bits in zip(self._tensors, new_bits, strict=True):
                 on_host = tensor
                 if not tensor.is_cpu:
-                    on_host = stored(tensor).to(self._precision).cpu()
-                    stored(tensor).copy_(bits.view(self._precision).view(tensor.shape))
-                sections.append(encoder.submit(update_tensor, on_host, bits.cpu()))
+                    on_host = to_bits(tensor, self._precision).view(self._precision)
+                    _overwrite(tensor, bits, self._precision)
+                sections.append(encoder.submit(update_tensor, on_host, bits))
                 if len(sections) > _MAX_PENDING_TENSORS:
                     sections[-_MAX_PENDING_TENSORS].result()
         patch = [MAGIC, *(section.result() for section in sections)]
@@ -225,10 +226,16 @@ class Patcher:
             words = words[1::2]
         if words.is_cpu:
             np.add.at(words.numpy(), positions, differences)
-        else:
+            return
+        try:
             device_positions = torch.from_numpy(positions).to(words.device)
-            device_differences = torch.from_numpy(differences).to(words.device)
-            words[device_positions] += device_differences
+            words[device_positions] += torch.from_numpy(differences).to(words.device)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            bits = to_bits(tensor, self._precision)
+            np.add.at(bits.numpy(), positions, differences)
+            _overwrite(tensor, bits, self._precision)
 
 
 class ShardPatcher(Patcher):
@@ -276,8 +283,23 @@ class _DeltaCache:
 
 
 def to_bits(tensor: Tensor, precision: torch.dtype = torch.bfloat16) -> Tensor:
-    """Round values to `precision`, and return their bits as flat int16. A float32 is two, low half first."""
-    return stored(tensor).to(precision).reshape(-1).view(torch.int16)
+    """Round values to `precision`, and return their bits in host memory, as flat int16.
+
+    A float32 is two of those, its low half first.
+    """
+    values = stored(tensor)
+    try:
+        rounded = values.to(precision)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        rounded = values.cpu().to(precision)
+    return rounded.cpu().reshape(-1).view(torch.int16)
+
+
+def _overwrite(tensor: Tensor, bits: Tensor, precision: torch.dtype) -> None:
+    """Undo `to_bits`. It takes no memory on the tensor's device."""
+    stored(tensor).copy_(bits.view(precision).view(tensor.shape))
 
 
 def _digest(pieces: Iterable[bytes]) -> bytes:

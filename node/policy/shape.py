@@ -1,10 +1,12 @@
 """The sizes of a model that decide how much memory it takes. They follow from its config alone."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from transformers import PreTrainedModel
 
+from ..recipe import MAX_SEQUENCE
 from . import adapter
 
 _EXPERTS_PER_TOKEN_SETTINGS = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
@@ -20,6 +22,7 @@ class ModelShape:
     adapter: int
     largest_tensor: int
     vocabulary: int
+    context: int
     layers: int
     cached_layers: int
     """How many of the layers keep keys and values."""
@@ -39,7 +42,8 @@ class ModelShape:
         config = model.config.get_text_config()
         adapter_size = sum(weight.numel() for weight in adapter.lora_weights(model).values())
         sizes = [parameter.numel() for parameter in model.parameters()]
-        hidden = _first_size(config, "hidden_size") or model.get_input_embeddings().weight.shape[-1]  # pyright: ignore[reportIndexIssue]
+        embedding: Any = model.get_input_embeddings()
+        hidden = _first_size(config, "hidden_size") or embedding.weight.shape[-1]
         layers = _first_size(config, "num_hidden_layers") or 1
         layer_types = getattr(config, "layer_types", None) or ()
         heads = _first_size(config, "num_attention_heads") or 1
@@ -53,6 +57,7 @@ class ModelShape:
             adapter=adapter_size,
             largest_tensor=max(sizes),
             vocabulary=config.vocab_size,
+            context=min(_first_size(config, "max_position_embeddings") or MAX_SEQUENCE, MAX_SEQUENCE),
             layers=layers,
             cached_layers=max(layers - sum(kind in _LAYER_TYPES_WITHOUT_CACHE for kind in layer_types), 1),
             hidden=hidden,
@@ -62,6 +67,13 @@ class ModelShape:
             mlp_width=mlp_width,
             experts_per_token=experts_per_token,
         )
+
+    def scaled(self, factor: float) -> Self:
+        """Return the shape of a model with the same layers, each `factor` times as wide."""
+        widths = ("adapter", "largest_tensor", "hidden", "query_width", "key_width", "mlp_width")
+        sizes = {name: math.ceil(factor * getattr(self, name)) for name in widths}
+        in_layers = self.weights - self.largest_tensor
+        return replace(self, weights=int(factor**2 * in_layers) + sizes["largest_tensor"], **sizes)
 
     @property
     def trained(self) -> int:

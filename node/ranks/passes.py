@@ -17,9 +17,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..inference.engine import CPU_MAX_ROWS, GPU_MAX_ROWS, Engine, FinishedJob, ProgressCallback, pop_job
+from ..inference.engine import Engine, FinishedJob, ProgressCallback, pop_job
 from ..inference.pack import LogitsHook, PackedPass, PackOutput, TokenSequence
 from ..inference.packing import Packer
+from ..policy.memory_plan import CPU_MAX_ROWS, GPU_MAX_ROWS
 from ..records import Job
 from ..rollouts.verification import ProofChecker
 from . import requests

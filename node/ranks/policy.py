@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..policy.loading import build_policy
+from ..policy.memory_plan import default_plan
 from ..policy.model import Policy
 from ..run.manifest import ModelInfo
 from .coordinator import RankCoordinator
@@ -20,7 +21,10 @@ class ShardedPolicy(Policy):
     """
 
     def __init__(self, facts: ModelInfo, coordinator: RankCoordinator) -> None:
-        super().__init__(build_policy(facts, torch.device("cpu"), torch.bfloat16).model)
+        super().__init__(
+            build_policy(facts, torch.device("cpu"), torch.bfloat16).model,
+            default_plan(coordinator.group.device),
+        )
         self.device = coordinator.group.device
         self.coordinator = coordinator
         coordinator.build(facts)

@@ -3,6 +3,7 @@
 That sets a run's tolerances, and gives a suspect's errors something to be compared with.
 """
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -13,14 +14,15 @@ from ...verify import Evidence
 from ...verify.calibration import required_drift
 from ..inference.engine import ProgressCallback
 from ..inference.packing import Packer
-from ..recipe import Numerics, Sampling, Verification
-from ..records import Completion, Job, Row, pack_ids
+from ..recipe import MAX_SEQUENCE, Numerics, Sampling, Verification
+from ..records import Completion, Job, Row, pack_ids, unpack_ids
 from .verification import collect_evidence, tolerance_of
 
 PROMPTS = 16
 ROWS = 4
 MAX_TOKENS = 96
 """A calibration samples `ROWS` completions of at most this length for each of `PROMPTS` prompts."""
+_LATE_PROMPTS = 2
 _ROUNDING_ULPS = 2
 
 DTYPES: dict[Numerics, torch.dtype] = {"exact": torch.float32, "bf16": torch.bfloat16}
@@ -39,9 +41,42 @@ def trial_jobs(prompts: list[list[int]], temperature: float, rows: int, tokens: 
     ]
 
 
-def calibration_jobs(prompts: list[list[int]], sampling: Sampling) -> list[Job]:
-    """Make the jobs on which a run's tolerances are first measured."""
-    return trial_jobs(prompts, sampling.temperature, ROWS, min(sampling.max_tokens, MAX_TOKENS))
+def calibration_jobs(prompts: list[list[int]], sampling: Sampling, context: int = MAX_SEQUENCE) -> list[Job]:
+    """Make the jobs on which a run's tolerances are first measured. `context` is the model's, in tokens.
+
+    Errors change with the position. So where completions may be long, half of the rows stand for their ends.
+    """
+    if sampling.max_tokens <= MAX_TOKENS:
+        return trial_jobs(prompts, sampling.temperature, ROWS, sampling.max_tokens)
+    early = prompts[: max(len(prompts) // 2, 1)]
+    rows = ROWS * len(early) // _LATE_PROMPTS
+    jobs = [
+        *trial_jobs(early, sampling.temperature, ROWS, MAX_TOKENS),
+        *late_jobs(prompts, sampling, context, rows, MAX_TOKENS),
+    ]
+    return [_within(job, context) for job in jobs]
+
+
+def late_jobs(
+    prompts: list[list[int]], sampling: Sampling, context: int, rows: int, tokens: int
+) -> list[Job]:
+    """Make jobs that sample `tokens` at the positions where the run's longest completions end.
+
+    Other prompts fill the positions before, since a prefill is far quicker than generating as many tokens.
+    """
+    filled = []
+    for prompt in sorted(prompts, key=len)[-_LATE_PROMPTS:]:
+        filler_length = min(sampling.max_tokens, context - len(prompt)) - tokens
+        filler = itertools.cycle(itertools.chain.from_iterable(prompts))
+        filled.append([*itertools.islice(filler, max(filler_length, 0)), *prompt])
+    return trial_jobs(filled, sampling.temperature, rows, tokens)
+
+
+def _within(job: Job, context: int) -> Job:
+    """Shorten a job's rows to what the model's context leaves after their prompt."""
+    room = context - len(unpack_ids(job.rows[0].prompt))
+    rows = tuple(row.model_copy(update={"limit": min(row.limit, room)}) for row in job.rows)
+    return job.model_copy(update={"rows": rows})
 
 
 def generate_honestly(
@@ -55,7 +90,14 @@ def generate_honestly(
 def honest_evidence(
     packer: Packer, jobs: list[Job], numerics: Numerics, progress: ProgressCallback = lambda done, total: None
 ) -> list[Evidence]:
-    """Generate as a worker would, and return what the verifier sees of each completion."""
+    """Generate as a worker would, and return what the verifier sees of each completion.
+
+    In a mixture of experts, even float32's rounding now and then sends a token to another expert, which
+    changes its logits a great deal. A sample this small would miss that. So such a model generates in
+    bfloat16, where it is common.
+    """
+    if packer.policy.shape.experts_per_token:
+        numerics = "bf16"
     answers = generate_honestly(packer, jobs, numerics, progress)
     return [
         _with_rounding(evidence, completion)

@@ -1,4 +1,4 @@
-"""Estimates of the memory, disk and traffic that a run needs. A node states them, then keeps within them."""
+"""The user's limits, and estimates of the disk and traffic that a run needs. For memory, see `planning`."""
 
 import os
 import re
@@ -16,16 +16,12 @@ from .folder import LOG_DISK, Run
 from .manifest import ModelInfo
 
 GIB = 1 << 30
-WORKING_MEMORY = 3 * GIB
-"""The memory for the KV cache, the activations and the logits."""
-LEAST_WORKING_MEMORY = GIB // 2
-"""The least working memory that will do, since the engine shrinks its batch to fit."""
 LIBRARY_MEMORY = 3 * GIB // 4
 """The memory that Python, torch and the libp2p daemon take."""
 LEDGER_DISK = 2 * GIB
 """The disk space for the ledger, metrics.jsonl, the manifest and the log."""
 
-_TYPICAL_PATCH_SHARE = 1 / 50
+TYPICAL_PATCH_SHARE = 1 / 50
 """A patch's size as a share of the model's, for a run that has no steps yet."""
 _TYPICAL_STEP_SECONDS = 60.0
 _RECENT_STEPS = 10
@@ -46,10 +42,7 @@ class ResourceLimits:
 
 @dataclass(frozen=True)
 class ResourceEstimate:
-    """What a run needs, in bytes, from the sizes of its model, tokenizer and adapter.
-
-    The memory estimates leave out Python and its libraries.
-    """
+    """The disk space that a run needs, in bytes, from the sizes of its model, tokenizer and adapter."""
 
     model: int
     tokenizer: int
@@ -69,24 +62,6 @@ class ResourceEstimate:
     def checkpoint(self) -> int:
         """The size of a checkpoint: the master weights and AdamW's two moments, in float32."""
         return 3 * (self.adapter or 2 * self.model)
-
-    @property
-    def training_memory(self) -> int:
-        """A trainer's memory for the policy, its gradient and the optimizer, without activations."""
-        return 2 * self.model + self.adapter + 4 * self.checkpoint // 3
-
-    @property
-    def memory(self) -> int:
-        """The most memory that a worker uses.
-
-        That is the model in float32, as much again while it is loaded or patched, and the working memory.
-        """
-        return 4 * self.model + 2 * self.adapter + WORKING_MEMORY
-
-    @property
-    def least_memory(self) -> int:
-        """The least memory in which a worker can run."""
-        return 2 * self.model + self.adapter + LEAST_WORKING_MEMORY
 
     @property
     def largest_patch(self) -> int:
@@ -113,25 +88,6 @@ class ResourceEstimate:
         weights = self.model + 8 * self.adapter if self.adapter else 5 * self.model // 2
         return weights + self.tokenizer + LOG_DISK + 2 * MIB
 
-    def memory_shortfall(self, limits: ResourceLimits, gpu: int | None) -> str:
-        """Return a message if the model cannot fit in memory, or else an empty string.
-
-        `gpu` is the memory of the device, or None on a CPU.
-        """
-        if gpu is None:
-            least = self.least_memory + LIBRARY_MEMORY
-            ceilings = {"this machine has": total_memory(), "--max-memory allows": limits.memory}
-        else:
-            least = self.least_memory
-            ceilings = {"the GPU has": gpu, "--max-gpu-memory allows": limits.gpu_memory}
-        for what, most in ceilings.items():
-            if most is not None and least > most:
-                return (
-                    f"The run takes at least {format_amount(least)} of memory, "
-                    f"and {what} {format_amount(most)}."
-                )
-        return ""
-
     def disk_shortfall(self, limits: ResourceLimits, folder: Path, to_download: int) -> str:
         """Return a message if the run cannot fit on disk, or else an empty string."""
         if limits.disk is not None and self.least_disk > limits.disk:
@@ -156,7 +112,7 @@ def daily_traffic(run: Run) -> int:
     sizes = [len(commit.encode()) + (commit.patch.size if commit.patch else 0) for commit in commits]
     durations = [commit.metrics.get("seconds", _TYPICAL_STEP_SECONDS) for commit in commits]
     if not commits:
-        sizes = [estimate.adapter or _TYPICAL_PATCH_SHARE * estimate.model]
+        sizes = [estimate.adapter or TYPICAL_PATCH_SHARE * estimate.model]
         durations = [_TYPICAL_STEP_SECONDS]
     steps_per_day = _SECONDS_PER_DAY / max(statistics.median(durations), 0.01)
     steps_left = state.recipe.training.steps - max(state.step, 0)

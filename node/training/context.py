@@ -12,8 +12,10 @@ from ...swarm.broadcast.store import ShardStore
 from ...verify import Evidence, Tolerance, calibrate
 from ..config.settings import Settings
 from ..optim.backend import Backend, SingleDevice
+from ..planning.footprint import Workload
+from ..planning.machine import Machine, Planner
 from ..policy.compute import Compute
-from ..policy.loading import build_policy, import_model, load_initial_weights, quiet_libraries
+from ..policy.loading import build_policy, import_model, load_initial_weights, model_shape, quiet_libraries
 from ..policy.model import Policy
 from ..policy.tokenizer import load_tokenizer
 from ..policy.versions import Versions
@@ -22,7 +24,15 @@ from ..ranks.coordinator import RankCoordinator
 from ..recipe import Verification
 from ..records import Job
 from ..report.activity import Activity
-from ..rollouts.calibration import PROMPTS, calibration_jobs, generate_honestly, honest_evidence, trial_jobs
+from ..rollouts.calibration import (
+    MAX_TOKENS,
+    PROMPTS,
+    calibration_jobs,
+    generate_honestly,
+    honest_evidence,
+    late_jobs,
+    trial_jobs,
+)
 from ..rollouts.drift import DEFAULT_MAX_DRIFT
 from ..run.folder import Folder
 from ..run.manifest import ModelInfo, Probe
@@ -56,17 +66,20 @@ class TrainingContext:
         shards: ShardStore,
         device: torch.device,
         coordinator: RankCoordinator | None = None,
+        planner: Planner | None = None,
     ) -> Self:
         """Build the policy, without its weights yet, and check that the suite's prompts fit it.
 
-        With a `coordinator`, the policy is sharded over that one's ranks.
+        With a `coordinator`, the policy is sharded over that one's ranks. Otherwise `planner` fits it to the
+        machine, by default as a trainer that has the machine to itself.
         """
         tokenizer = load_tokenizer(shards.read(model.tokenizer), model.config)
-        backend = (
-            SingleDevice(build_policy(model, device))
-            if coordinator is None
-            else ShardedBackend(model, coordinator)
-        )
+        if coordinator is None:
+            shape = model_shape(model)
+            plan = (planner or Machine.of(device).plan_trainer)(shape, Workload.of(suite.settings, shape))
+            backend = SingleDevice(build_policy(model, device, plan=plan))
+        else:
+            backend = ShardedBackend(model, coordinator)
         date = datetime.date.fromisoformat(model.date)
         prompts = Prompts(
             tokenizer,
@@ -110,9 +123,20 @@ class TrainingContext:
         """Generate rollouts as an honest worker would, and return the evidence from verifying them."""
         settings = self.suite.settings
         numerics = settings.verification.numerics
-        jobs = calibration_jobs(self._first_prompts(PROMPTS), settings.sampling)
+        jobs = calibration_jobs(
+            self._first_prompts(PROMPTS), settings.sampling, self.policy.max_sequence_length
+        )
         progress = activity.doing(f"calibrating {numerics} numerics on {self.policy.device}", unit="%")
         return honest_evidence(self.backend.new_packer(), jobs, numerics, progress)
+
+    def slow_paths(self) -> list[str]:
+        """Say where this model's architecture makes training slower. The policy must have its weights."""
+        if self.backend.new_packer().can_pack:
+            return []
+        return [
+            f"This architecture ({self.policy.config.model_type}) cannot share a prompt between rollouts, so "
+            "the trainer runs each one alone, with its whole prompt. That is slower."
+        ]
 
     def probe(self) -> Probe:
         """Generate a few completions with the current version, for workers to test their machines on."""
@@ -123,8 +147,15 @@ class TrainingContext:
 
     def _default_tolerances_suffice(self) -> bool:
         """Return whether this model's float32 errors are far within the default tolerances, as most are."""
-        evidence = honest_evidence(self.backend.new_packer(), self._probe_jobs(), "exact")
-        return _DEFAULT_TOLERANCE_MARGIN * Evidence.pool(evidence).logit_error < Tolerance().usual_error
+        sampling = self.suite.settings.sampling
+        trials = [self._probe_jobs()]
+        if sampling.max_tokens > MAX_TOKENS:
+            rows, tokens = _PROBE_ROWS_AND_TOKENS["bf16"]
+            prompts = self._first_prompts(PROMPTS)
+            trials.append(late_jobs(prompts, sampling, self.policy.max_sequence_length, rows, tokens)[-1:])
+        packer = self.backend.new_packer()
+        errors = (Evidence.pool(honest_evidence(packer, jobs, "exact")).logit_error for jobs in trials)
+        return all(_DEFAULT_TOLERANCE_MARGIN * error < Tolerance().usual_error for error in errors)
 
     def _probe_jobs(self) -> list[Job]:
         sampling = self.suite.settings.sampling
@@ -143,6 +174,7 @@ def import_context(
     device: torch.device,
     activity: Activity,
     coordinator: RankCoordinator | None = None,
+    planner: Planner | None = None,
 ) -> tuple[ModelInfo, TrainingContext]:
     """Import the run file's model into `shards` as version 0, and return its description and its context."""
     settings = suite.settings
@@ -156,7 +188,7 @@ def import_context(
         revision=settings.model.revision,
     )
     activity.doing("checking the prompts")
-    context = TrainingContext.prepare(suite, model, shards, device, coordinator)
+    context = TrainingContext.prepare(suite, model, shards, device, coordinator, planner)
     load_initial_weights(context.policy, model, shards)
     return model, context.for_new_run()
 
@@ -171,15 +203,18 @@ async def measure_for_calibration(
 
     def measure() -> list[Evidence]:
         suite = TaskSuite.load(settings, relative_to)
+        planner = Machine.of(compute.device).plan_inference
         if home is None:
             with tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
                 _, context = import_context(
-                    suite, relative_to, ShardStore(Path(scratch)), compute.device, activity
+                    suite, relative_to, ShardStore(Path(scratch)), compute.device, activity, planner=planner
                 )
         else:
             with Folder(home).current_run() as run:
                 suite = suite.with_default_max_tokens(run.state.recipe.sampling.max_tokens)
-                context = TrainingContext.prepare(suite, run.manifest.model, run.shards, compute.device)
+                context = TrainingContext.prepare(
+                    suite, run.manifest.model, run.shards, compute.device, planner=planner
+                )
                 Versions(context.policy, run).checkout_verified(max(run.state.step, 0))
         return context.measure_honest_errors(activity)
 

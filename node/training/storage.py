@@ -33,7 +33,7 @@ _SAMPLED_SHARDS = 32
 _SAMPLED_BYTES_PER_SHARD = 64 * KIB
 
 # Sizes in a batch. A sampled token has its id twice, a logit, a log-probability and a trace.
-_TOKEN_BYTES = 20
+TOKEN_BYTES = 20
 _ROW_BYTES = 256
 _GROUP_BYTES = 4 * KIB
 
@@ -256,14 +256,14 @@ def _largest_batch_like(recipe: Recipe, commit: Commit) -> int:
     growth = max(max_groups / max(commit.metrics.get("groups", max_groups), 1), 1)
     max_tokens = max_groups * sampling.group_size * sampling.max_tokens
     unused_tokens = max_tokens - growth * commit.metrics.get("tokens", 0)
-    return int(_BATCH_MARGIN * growth * _size(commit.batch) + _TOKEN_BYTES * max(unused_tokens, 0))
+    return int(_BATCH_MARGIN * growth * _size(commit.batch) + TOKEN_BYTES * max(unused_tokens, 0))
 
 
 def _estimated_batch(recipe: Recipe) -> int:
     """Estimate the largest batch of single turns from the recipe. Long prompts show only once measured."""
     sampling = recipe.sampling
     max_groups = recipe.training.groups_per_step * (1 + recipe.training.refills)
-    group_bytes = _GROUP_BYTES + sampling.group_size * (_ROW_BYTES + _TOKEN_BYTES * sampling.max_tokens)
+    group_bytes = _GROUP_BYTES + sampling.group_size * (_ROW_BYTES + TOKEN_BYTES * sampling.max_tokens)
     return SMALLEST_SAVING + max_groups * group_bytes
 
 

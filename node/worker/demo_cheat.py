@@ -7,7 +7,8 @@ from functools import cached_property
 
 import torch
 
-from ..inference.engine import CPU_MAX_ROWS, Engine, FinishedJob, ProgressCallback, TransformersEngine
+from ..inference.engine import Engine, FinishedJob, ProgressCallback, TransformersEngine
+from ..policy.memory_plan import CPU_MAX_ROWS
 from ..policy.model import Policy
 from ..records import Job
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
 from ...swarm.timing import Notifier
 from ..inference.engine import Engine, ProgressCallback
@@ -84,16 +85,24 @@ class Backlog:
 
 
 async def answer_leases(
-    leases: LeaseClient, weights: Weights, engine: Engine, compute: Compute, activity: Activity
+    leases: LeaseClient,
+    weights: Weights,
+    engine: Engine,
+    compute: Compute,
+    activity: Activity,
+    rows_at_once: Callable[[], int],
 ) -> None:
-    """Answer leases until cancelled. The next ones are requested while the engine runs."""
+    """Answer leases until cancelled. The next ones are requested while the engine runs.
+
+    `rows_at_once` returns how many of the run's completions the engine has room for.
+    """
     backlog = Backlog()
     loop = asyncio.get_running_loop()
 
     async def request_leases() -> None:
         while True:
-            await backlog.changed.until(lambda: backlog.has_room(engine.max_rows))
-            backlog.add(await leases.assignments(engine.max_rows, lambda: backlog.oldest is None))
+            await backlog.changed.until(lambda: backlog.has_room(rows_at_once()))
+            backlog.add(await leases.assignments(rows_at_once(), lambda: backlog.oldest is None))
 
     async def generate() -> None:
         while True:

@@ -1,7 +1,7 @@
 """The worker's main loop: load the policy, check this machine's arithmetic, and answer leases."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +11,8 @@ from ...swarm.identity import Identity
 from ...swarm.wire import MIB
 from ..errors import Banned, NodeError, TransientError
 from ..inference.engine import Engine, TransformersEngine
+from ..inference.mlx.config import should_use_mlx
+from ..inference.mlx.engine import MlxEngine
 from ..inference.selfcheck import EngineFault, NumericsCheck, candidate_dtypes
 from ..inference.vllm.config import VllmConfig, should_use_vllm
 from ..inference.vllm.engine import VllmEngine
@@ -21,6 +23,7 @@ from ..peer.options import Options
 from ..peer.weights import Weights
 from ..policy.compute import Compute, device_name
 from ..policy.loading import build_policy
+from ..policy.memory_plan import MemoryPlan, default_plan
 from ..policy.model import Policy
 from ..policy.versions import Versions
 from ..rollouts.verification import tolerance_of
@@ -44,16 +47,25 @@ class EngineConfig:
     checks_itself: bool = True
     """Whether to check this machine's arithmetic against the run's probe before taking a lease."""
     vllm_config: VllmConfig | None = None
-    """With one, vLLM generates. `engine` then takes over only if vLLM fails and is optional."""
+    """With one, vLLM generates."""
+    uses_mlx: bool = False
+    may_fall_back: bool = False
+    """Whether `engine` takes over if vLLM or MLX fails."""
 
     @classmethod
     def from_options(cls, options: Options, device: torch.device, home: Path) -> Self:
         """Choose the engine from the user's flags and the device."""
         gpus = options.tensor_parallel
-        if not should_use_vllm(options.engine, device, gpus):
-            return cls()
-        is_optional = options.engine == "auto" and gpus == 1
-        return cls(vllm_config=VllmConfig(device, home / "vllm", gpus, options.caps.gpu_memory, is_optional))
+        may_fall_back = options.engine == "auto" and gpus == 1
+        if should_use_vllm(options.engine, device, gpus):
+            vllm_config = VllmConfig(device, home / "vllm", gpus, options.caps.gpu_memory, may_fall_back)
+            return cls(vllm_config=vllm_config, may_fall_back=may_fall_back)
+        return cls(uses_mlx=should_use_mlx(options.engine, device), may_fall_back=may_fall_back)
+
+    @property
+    def is_external(self) -> bool:
+        """Whether vLLM or MLX generates. It takes the GPU, so the policy then stays on the CPU."""
+        return self.uses_mlx or self.vllm_config is not None
 
 
 @dataclass
@@ -76,12 +88,14 @@ class Worker:
         compute: Compute,
         config: EngineConfig,
         options: Options = Options(),  # noqa: B008 (frozen)
+        plan: MemoryPlan | None = None,
     ) -> None:
         self._node = node
         self._run = node.run
         self._activity = node.activity
         self._compute = compute
         self._config = config
+        self._plan = plan or default_plan(compute.device)
         self._options = options
         self._device_name = device_name(compute.device)
         self._dtypes = candidate_dtypes(node.run.state.recipe.verification.numerics, compute.device)
@@ -99,8 +113,7 @@ class Worker:
         node = self._node
         self._publish_profile()
         await node.serve()
-        # vLLM takes the GPU and keeps its own copy of the weights, so ours then stays on the CPU.
-        await self._build_policy(torch.device("cpu") if self._config.vllm_config else self._compute.device)
+        await self._build_policy(on_cpu=self._config.is_external)
         follower = LedgerFollower(node, lambda: require_can_work(node))
         trainer = await supervise(
             follower.until_ended(),
@@ -112,23 +125,34 @@ class Worker:
             await self._weights.fetch_last_patches()
         await node.ledger_sync.acknowledge_end(trainer)
 
-    async def _build_policy(self, device: torch.device) -> None:
-        self._policy = await self._compute(build_policy, self._run.manifest.model, device, self._dtypes[0])
+    async def _build_policy(self, *, on_cpu: bool) -> None:
+        device = torch.device("cpu") if on_cpu else self._compute.device
+        plan = replace(self._plan, compact=True) if on_cpu else self._plan
+        self._policy = await self._compute(
+            build_policy, self._run.manifest.model, device, self._dtypes[0], plan
+        )
 
     async def _work_with_best_engine(self) -> None:
-        """Work with vLLM if it is configured, and with the other engine otherwise or after vLLM fails."""
-        if (vllm_config := self._config.vllm_config) is not None:
-            self._activity.note("vLLM generates. It may take minutes to start.")
-            engine = VllmEngine(self._policy, vllm_config)
-            try:
-                await self._work_across_recoveries(engine, self._dtypes[:1])
-            except EngineFault as fault:
-                if not vllm_config.is_optional:
-                    raise TransientError(f"{fault} The log says more. Try --engine transformers.") from None
-                self._activity.warn(f"{fault} The transformers engine takes over.")
-            await self._compute(engine.close)
-            await self._build_policy(self._compute.device)
+        """Work with vLLM or MLX if it is configured, and with the other engine otherwise or if it fails."""
+        if self._config.is_external:
+            await self._work_until_external_engine_fails()
+            await self._build_policy(on_cpu=False)
         await self._work_across_recoveries(self._config.engine(self._policy), self._dtypes)
+
+    async def _work_until_external_engine_fails(self) -> None:
+        vllm_config = self._config.vllm_config
+        self._activity.note(
+            "vLLM generates. It may take minutes to start." if vllm_config else "MLX generates."
+        )
+        engine = VllmEngine(self._policy, vllm_config) if vllm_config else MlxEngine(self._policy)
+        dtypes = self._dtypes[:1] if vllm_config else self._dtypes  # vLLM keeps the one that it starts with.
+        try:
+            await self._work_across_recoveries(engine, dtypes)
+        except EngineFault as fault:
+            if not self._config.may_fall_back:
+                raise TransientError(f"{fault} The log says more. Try --engine transformers.") from None
+            self._activity.warn(f"{fault} The transformers engine takes over.")
+        await self._compute(engine.close)
 
     async def _work_across_recoveries(self, engine: Engine, dtypes: Sequence[torch.dtype]) -> None:
         """Work until cancelled, starting afresh whenever the owner's recovery abandons our weights."""
@@ -158,14 +182,21 @@ class Worker:
             self._self_check = _SelfCheck(arithmetic, probe, drift)
         await weights.catch_up()
         self._activity.note("The model is loaded.")
+        for slow_path in await self._compute(engine.slow_paths):
+            self._activity.note(slow_path)
+
+        def rows_at_once() -> int:
+            return engine.rows_at_once(self._run.state.recipe.sampling.max_tokens)
+
         await supervise(
-            answer_leases(self._leases, weights, engine, self._compute, self._activity), weights.prefetch()
+            answer_leases(self._leases, weights, engine, self._compute, self._activity, rows_at_once),
+            weights.prefetch(),
         )
 
     def _refresh(self, engine: Engine) -> None:
         """Pass a new version on to the engine and the profile. Runs on the model thread."""
         self._publish_profile()
-        if isinstance(engine, VllmEngine):
+        if isinstance(engine, VllmEngine | MlxEngine):
             engine.refresh(tolerance_of(self._run.state.verification))
 
     def _choose_dtype(self, engine: Engine, versions: Versions) -> None:

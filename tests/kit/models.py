@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from rollswarm.node.policy.memory_plan import MemoryPlan, PassSizes
 from rollswarm.node.policy.model import Policy
 from rollswarm.node.records import Job, Row, pack_ids
 
@@ -49,8 +50,13 @@ def tiny_model(architecture="llama", seed=0, **changes):
     return model
 
 
-def tiny_policy(architecture="llama", seed=0, **changes):
-    return Policy(tiny_model(architecture, seed, **changes))
+def tiny_policy(architecture="llama", seed=0, plan=None, **changes):
+    return Policy(tiny_model(architecture, seed, **changes), plan)
+
+
+def chunks_of(logits):
+    """A plan under which the LM head computes so many logits at once."""
+    return MemoryPlan(passes=PassSizes(chunk_logits=logits))
 
 
 def tiny_tokenizer(template=TEMPLATE, merges=False):

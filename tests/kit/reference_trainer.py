@@ -40,20 +40,23 @@ def signed_answer_for(lease, completions, worker=WORKER):
 class ReferenceTrainer:
     """Founds a run in `home`, or resumes the one there."""
 
-    def __init__(self, run_file, home):
+    def __init__(self, run_file, home, device=CPU, planner=None):
         self.folder = folder = Folder(home)
         suite, self.warnings = TaskSuite.load(read_settings(run_file), run_file.parent), []
         if folder.load_state().run is None:
             folder.create()
             (home / "node.key").write_bytes(TRAINER.to_bytes())
             shards = folder.fresh_shards()
-            model, context = import_context(suite, run_file.parent, shards, CPU, Activity())
+            model, context = import_context(
+                suite, run_file.parent, shards, device, Activity(), planner=planner
+            )
             recipe = context.suite.recipe(context.initial_verification(Activity()))
             with orders.create_run(folder, model, shards, recipe, context.probe()) as run:
                 commit(run)
+            del context
         self.run = run = folder.current_run()
         suite = suite.with_default_max_tokens(run.state.recipe.sampling.max_tokens)
-        self.context = TrainingContext.prepare(suite, run.manifest.model, run.shards, CPU)
+        self.context = TrainingContext.prepare(suite, run.manifest.model, run.shards, device, planner=planner)
         self.updater = Updater(run, self.context.backend, lambda: suite.loss_function, self.warnings.append)
         self.versions, self.packer = self.updater.versions, self.updater.packer
         self.updater.move_to(max(run.state.step, 0), {})

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...policy.model import Policy
 from ..attention import Indices
-from ..decoders import CacheCapacity, Decoder, Prompt, _assign_slots
+from ..decoders import CacheCapacity, Decoder, Prompt, assign_slots
 from .cache import CachedAttention, KVCache
 from .memory import SharedWeights, as_tensor, raising_memory_error
 from .model import MlxModel
@@ -43,7 +43,7 @@ class MlxDecoder(Decoder):
     ) -> Tensor:
         source_slots = self._slots[parents]
         cached_lengths = self._lengths[parents]
-        slots = _assign_slots(source_slots)
+        slots = assign_slots(source_slots)
         prompt_slots = np.arange(len(parents), len(parents) + len(prompts))
         self._slots = np.concatenate([slots, prompt_slots])
         self._lengths = np.array([*(cached_lengths + 1), *map(len, prompts)], np.int64)

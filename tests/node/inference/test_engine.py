@@ -7,8 +7,9 @@ import torch
 from kit import models
 from kit.models import ARCHITECTURES, plain_logits, tiny_policy
 from rollswarm.node import NodeError
-from rollswarm.node.inference import attention, batch, decoders
+from rollswarm.node.inference import attention, decoders
 from rollswarm.node.inference.engine import TransformersEngine
+from rollswarm.node.policy.memory_plan import MemoryPlan, PassSizes
 from rollswarm.node.records import Row, pack_ids, unpack_ids
 from rollswarm.verify import Tolerance, dice, examine, judge
 from rollswarm.verify.proof import flaw
@@ -105,10 +106,10 @@ def test_a_job_joins_a_running_batch_and_leaves_as_soon_as_it_is_done():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "bloom"])
 def test_rows_of_every_shape_come_and_go_and_pass_verification(architecture, monkeypatch):
-    monkeypatch.setattr(attention, "_PREFILL_CHUNK", 7)
-    monkeypatch.setattr(decoders, "_INITIAL_CACHE_TOKENS", 2)
-    monkeypatch.setattr(batch, "PREFILL_TOKENS", 30)
-    policy, choose = tiny_policy(architecture), random.Random(0)
+    monkeypatch.setattr(attention, "PREFILL_CHUNK", 7)
+    monkeypatch.setattr(decoders, "MIN_CACHE_TOKENS", 2)
+    policy = tiny_policy(architecture, plan=MemoryPlan(passes=PassSizes(prefill_tokens=30)))
+    choose = random.Random(0)
 
     def rows():
         prompts = [pack_ids(choose.choices((30, 31), k=choose.randint(1, 20))) for _ in range(2)]
@@ -124,18 +125,18 @@ def test_rows_of_every_shape_come_and_go_and_pass_verification(architecture, mon
     assert all(verdicts(policy.model, jobs, engine.generate(jobs)))
 
 
-def test_long_rows_and_long_prompts_make_a_smaller_batch(monkeypatch):
-    monkeypatch.setattr(batch, "TOKENS_PER_ROW", 4)
-    engine, passes = counting(tiny_policy())
-    engine.max_rows = 8
+def test_long_rows_and_long_prompts_make_a_smaller_batch():
+    token_bytes = 2 * 2 * 2 * 8 * 4  # Keys and values, layers, heads, their width, float32.
+    engine, passes = counting(tiny_policy(plan=MemoryPlan(cache_bytes=36 * token_bytes)))
+    assert engine.rows_at_once(8) == 4
     engine.generate([models.job([0], rows=8, limit=8, stop_ids=())])
     assert max(passes) == 4
     passes.clear()
     engine.generate([models.job([first] * 8, rows=1, limit=2) for first in range(6)])
-    assert max(passes) == 16
+    assert max(passes) == 24
     passes.clear()
-    engine.generate([models.job([0] * 40, limit=1)])
-    assert passes == [40]
+    engine.generate([models.job([0] * 30, limit=1)])
+    assert passes == [30]
 
 
 def test_the_model_is_as_it_was_found_at_each_yield_and_after_a_failure():

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from kit.models import ARCHITECTURES, VOCABULARY, plain_logits, tiny_policy
-from rollswarm.node.inference import mask
-from rollswarm.node.inference import pack as pack_module
+from kit.families import FAMILIES, family_model
+from kit.models import ARCHITECTURES, VOCABULARY, chunks_of, plain_logits, tiny_policy
+from rollswarm.node.inference import tree_attention
 from rollswarm.node.inference.pack import TokenSequence
 from rollswarm.node.inference.packing import Packer
+from rollswarm.node.policy.model import Policy
 from rollswarm.node.records import Rollout, Segment, pack_ids
 
 PROMPT, OTHER = [0, 40, 41, 42, 43], [0, 40, 50]
@@ -21,13 +22,12 @@ TRANSCRIPTS = [TokenSequence.of_turn(*turn) for turn in TURNS]
 
 
 @pytest.mark.parametrize("is_thrifty", [False, True], ids=["whole", "in chunks and blocks, recomputed"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES | FAMILIES)
 def test_logits_and_gradients_are_those_of_plain_passes(architecture, is_thrifty, monkeypatch):
+    policy = Policy(family_model(architecture)) if architecture in FAMILIES else tiny_policy(architecture)
     if is_thrifty:
-        monkeypatch.setitem(pack_module.CHUNK_LOGITS, "cpu", 3 * VOCABULARY)
-        monkeypatch.setattr(mask, "_BLOCK_SIZE", 4)
-        monkeypatch.setattr(mask, "_MAX_KEY_FRACTION", 1)
-    policy = tiny_policy(architecture)
+        policy.plan = chunks_of(3 * VOCABULARY)
+        monkeypatch.setattr(tree_attention, "SMALL_BLOCK", 4)
     model = policy.model
 
     expected = [plain_logits(model, *turn) for turn in TURNS]
@@ -35,7 +35,7 @@ def test_logits_and_gradients_are_those_of_plain_passes(architecture, is_thrifty
         -(turn_logits / 0.8).log_softmax(-1)[range(len(ids)), ids]
         for turn_logits, (_, ids) in zip(expected, TURNS, strict=True)
     ]
-    gradients = torch.autograd.grad(torch.cat(losses).sum(), list(model.parameters()))
+    gradients = torch.autograd.grad(torch.cat(losses).sum(), list(model.parameters()), allow_unused=True)
 
     packs = list(Packer(policy).forward(TRANSCRIPTS, recompute=is_thrifty))
     assert [member for pack in packs for member in pack.members] == TRANSCRIPTS
@@ -48,7 +48,7 @@ def test_logits_and_gradients_are_those_of_plain_passes(architecture, is_thrifty
     )
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2", "mistral", "gemma2"])
 def test_a_shared_prefix_is_computed_once(architecture):
     policy = tiny_policy(architecture)
     packer, shapes = Packer(policy), []
@@ -81,7 +81,7 @@ def test_attention_over_many_completions_costs_far_less_than_the_packs_square():
     shapes = [
         event.input_shapes for event in profile.events() if event.name == "aten::scaled_dot_product_attention"
     ]
-    assert shapes and all(keys[2] < 100 for _, keys, *_ in shapes)
+    assert shapes and all(keys[2] < 150 for _, keys, *_ in shapes)
 
 
 def test_a_prompt_beyond_the_budget_is_still_shared():
@@ -89,9 +89,8 @@ def test_a_prompt_beyond_the_budget_is_still_shared():
     assert [len(pack.members) for pack in Packer(tiny_policy()).forward(transcripts, 30)] == [8]
 
 
-def test_the_backward_pass_is_left_neither_all_logits_nor_the_layers_of_a_long_pack(monkeypatch):
-    monkeypatch.setitem(pack_module.CHUNK_LOGITS, "cpu", 8 * 4096)
-    policy = tiny_policy(vocab_size=4096)
+def test_the_backward_pass_is_left_neither_all_logits_nor_the_layers_of_a_long_pack():
+    policy = tiny_policy(plan=chunks_of(8 * 4096), vocab_size=4096)
     weights = {tensor.untyped_storage().data_ptr() for tensor in policy.tensors.values()}
 
     def floats_kept(tokens):

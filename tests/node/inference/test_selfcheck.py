@@ -64,7 +64,12 @@ def test_a_batch_that_does_not_fit_in_memory_is_cut_until_it_does():
     assert engine.decoder.shares_prompts
     policy.model.get_output_embeddings().register_forward_pre_hook(run_out)
     assert [[completion.tokens for completion in answer] for answer in engine.generate(jobs)] == expected
-    assert 1 < engine.max_rows <= most_rows
+    assert 1 < engine.rows_at_once(12) <= 2 * most_rows
+
+    most_rows = 100
+    for _ in range(16):
+        engine.generate([job([5], limit=1)])
+    assert engine.rows_at_once(12) == engine.max_rows, "the batch grows again once memory is free"
     most_rows = 0
     with pytest.raises(NodeError, match="Even one row"):
         engine.generate(jobs)

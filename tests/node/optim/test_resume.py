@@ -53,7 +53,9 @@ def test_a_bad_checkpoint_gives_way_to_the_one_before_and_says_so(run_file, unin
     assert again.train(until=5) == uninterrupted
 
 
-@pytest.mark.parametrize("stage", [(checkpoint, "save_file"), (files, "_sync")], ids=["writing", "syncing"])
+@pytest.mark.parametrize(
+    "stage", [(checkpoint, "_hash_tensor"), (files, "_sync")], ids=["writing", "syncing"]
+)
 def test_a_full_disk_costs_a_checkpoint_and_nothing_else(
     run_file, uninterrupted, tmp_path, monkeypatch, stage
 ):

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from kit import cheats
-from kit.models import VOCABULARY, job, plain_logits, tiny_policy
-from rollswarm.node.inference import pack
+from kit.models import VOCABULARY, chunks_of, job, plain_logits, tiny_policy
 from rollswarm.node.inference.pack import TokenSequence
 from rollswarm.node.inference.packing import Packer
 from rollswarm.node.policy.timers import Timers
@@ -16,9 +15,8 @@ JOBS = [job(PROMPT, name=name, temperature=0.7) for name in range(2)]
 
 
 @pytest.fixture
-def packer(monkeypatch):
-    monkeypatch.setitem(pack.CHUNK_LOGITS, "cpu", 5 * VOCABULARY)
-    return Packer(tiny_policy())
+def packer():
+    return Packer(tiny_policy(plan=chunks_of(5 * VOCABULARY)))
 
 
 def show(packer, hearing, completions):

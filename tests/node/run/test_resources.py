@@ -1,6 +1,6 @@
 import pytest
 
-from rollswarm.node.run.resources import GIB, ResourceEstimate, ResourceLimits, parse_amount
+from rollswarm.node.run.resources import ResourceEstimate, ResourceLimits, parse_amount
 
 SMALL = ResourceEstimate(model=270_000_000, tokenizer=2_000_000)
 
@@ -19,15 +19,6 @@ def test_anything_else_is_refused_with_an_example(text):
 
 
 def test_a_shortfall_names_the_limit_that_is_in_the_way(tmp_path):
-    assert not (
-        SMALL.memory_shortfall(ResourceLimits(), None)
-        or SMALL.disk_shortfall(ResourceLimits(), tmp_path / "new", 1)
-    )
-    assert "--max-memory allows" in SMALL.memory_shortfall(ResourceLimits(memory=GIB), None)
-    assert "--max-gpu-memory allows" in SMALL.memory_shortfall(ResourceLimits(gpu_memory=GIB // 2), 80 * GIB)
-    assert "the GPU has" in SMALL.memory_shortfall(ResourceLimits(), GIB // 2)
-    assert "this machine has" in ResourceEstimate(model=1 << 50, tokenizer=0).memory_shortfall(
-        ResourceLimits(), None
-    )
+    assert not SMALL.disk_shortfall(ResourceLimits(), tmp_path / "new", 1)
     assert "--max-disk allows" in SMALL.disk_shortfall(ResourceLimits(disk=SMALL.model), tmp_path, 0)
     assert "free" in SMALL.disk_shortfall(ResourceLimits(), tmp_path, 1 << 60)

@@ -92,13 +92,13 @@ def test_checkpoints_are_spaced_by_their_cost(training, save_seconds, replay_sec
 def test_a_slow_save_defers_the_next_and_what_its_replay_needs_is_kept(tmp_path, model_folder, monkeypatch):
     training = {"steps": 100, "groups_per_step": 1, "checkpoint_every": 10, "keep_rollouts": 1}
     run_file = write_run(tmp_path, model_folder, training=training, sampling={"max_tokens": 2})
-    machine, save_file, now = ReferenceTrainer(run_file, tmp_path / "home"), checkpoint.save_file, [0.0]
+    machine, save, now = ReferenceTrainer(run_file, tmp_path / "home"), checkpoint.Checkpoints.save, [0.0]
 
     def save_slowly(*arguments):
         now[0] += 60
-        save_file(*arguments)
+        save(*arguments)
 
-    monkeypatch.setattr(checkpoint, "save_file", save_slowly)
+    monkeypatch.setattr(checkpoint.Checkpoints, "save", save_slowly)
     monkeypatch.setattr(updater, "monotonic", lambda: now[0])
     for step in range(1, 22):
         machine.train(until=step)

@@ -23,7 +23,9 @@ class Shift(Engine):
         self.offers, self.go = asyncio.Queue(), threading.Semaphore(0)
         self.streams, self.delivered, self.given_up = [], [], []
         self._pruned, self._version = pruned, None
-        self.task = asyncio.create_task(answer_leases(self, self, self, Compute("cpu", 1), Activity()))
+        self.task = asyncio.create_task(
+            answer_leases(self, self, self, Compute("cpu", 1), Activity(), lambda: self.max_rows)
+        )
 
     def offer(self, version, *names):
         slot = Slot(step=1, index=0, task=0, nonce=bytes(32), version=version)
