@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
+DENSE_FAMILIES = ("qwen3", "llama3_2", "gemma3_text", "gemma3", "smollm3")
 
 
 def environment(folder):

@@ -3,10 +3,12 @@
 import pytest
 
 from kit import ROOT, vllm_cpu
+from kit.families import save_family_model
 from kit.models import save_tiny_model
 from kit.nodes import hashes
 from kit.reference_trainer import ReferenceTrainer
 from kit.runs import write_run
+from kit.vllm_cpu import DENSE_FAMILIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("vllm")]
 
@@ -19,7 +21,10 @@ def beside_vllm(nodes, tmp_path):
     return lambda *arguments: nodes.start(*arguments, program=(vllm_cpu.PYTHON, "-m"), on=prefix)
 
 
-def test_the_engines_rollouts_pass_the_transformers_verifier(beside_vllm, tmp_path):
+def test_the_engines_rollouts_pass_the_transformers_verifier(beside_vllm, tmp_path, monkeypatch):
+    for family in DENSE_FAMILIES:  # Saved here, since the cases run offline and a template may be on the hub.
+        save_family_model(tmp_path / "families" / family, family, head_dim=32)
+    monkeypatch.setenv("FAMILY_MODELS", str(tmp_path / "families"))
     cases = beside_vllm(
         "pytest", ROOT / "tests/integration/worker/vllm_cases.py", "--basetemp", tmp_path / "cases"
     )

@@ -1,7 +1,9 @@
 """The engine on the real vLLM, against the transformers verifier. test_vllm.py runs these beside it."""
 
+import os
 from collections import deque
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,10 +11,10 @@ import psutil
 import pytest
 
 from kit import reference_trainer
-from kit.families import save_family_model
 from kit.models import job, save_tiny_model
 from kit.reference_trainer import CPU, ReferenceTrainer
 from kit.runs import write_run
+from kit.vllm_cpu import DENSE_FAMILIES
 from rollswarm.node.inference.engine import TransformersEngine
 from rollswarm.node.inference.selfcheck import EngineFault
 from rollswarm.node.inference.vllm.config import VllmConfig
@@ -147,7 +149,7 @@ def detuned(frequencies):
 @pytest.mark.parametrize(
     ("family", "sections"),
     [
-        *((family, {}) for family in ("qwen3", "llama3_2", "gemma3_text", "gemma3", "smollm3")),
+        *((family, {}) for family in DENSE_FAMILIES),
         ("gemma3", {"lora": {"rank": 4}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "".join(value) or "whole",
@@ -157,7 +159,7 @@ def test_a_family_trains_to_the_transformers_engines_hashes_with_the_manifests_f
 ):
     own_frequencies = loading.rope_frequencies
     monkeypatch.setattr(loading, "rope_frequencies", lambda model: detuned(own_frequencies(model)))
-    model = save_family_model(tmp_path / "model", family, head_dim=32)
+    model = Path(os.environ["FAMILY_MODELS"]) / family
     small = {"sampling": {"max_tokens": 3}, "training": {"groups_per_step": 1, "max_lag": 0}}
     run_file = write_run(tmp_path, model, eval={"tasks": 0}, **small, **sections)
     expected = ReferenceTrainer(run_file, tmp_path / "alone").train(until=2)
