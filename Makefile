@@ -20,7 +20,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 LIBP2P_EXTRA := ["project"]["optional-dependencies"]["libp2p"]
 
-.PHONY: demo test test-slow lint pins docs install libp2p vllm prerequisites
+.PHONY: demo test test-slow test-gpu lint pins docs install libp2p vllm prerequisites
 
 demo: .venv/installed
 	$(BIN)/rollswarm demo
@@ -30,6 +30,10 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev libp2p vllm
 	$(PYTEST) -m slow
+
+# ARGS passes options on, as in ARGS="--device cpu".
+test-gpu: .venv/installed
+	$(BIN)/python -m benchmarks.gpu.checks $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

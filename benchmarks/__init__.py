@@ -9,6 +9,7 @@ docs/internals/benchmarks.md has their results.
 | `verification/` | measures which cheats are caught, and whether honest workers pass |
 | `network/` | measures broadcast, all-reduce, faults, churn and scale |
 | `io/` | measures data files, rewards, the dashboard and growth on disk |
+| `gpu/` | checks and measures all that needs a real GPU, for `make test-gpu` |
 | `common` | parses arguments, loads models and prints tables for the others |
 """
 

@@ -7,7 +7,6 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kit.models import ARCHITECTURES, BOS, VOCABULARY
-from kit.tasks.templates import FOLDER, tokenizer_for
 
 _DECODER = ARCHITECTURES["qwen3"] | {"max_position_embeddings": 4096}
 _GEMMA3 = _DECODER | {
@@ -89,6 +88,8 @@ def family_model(family, seed=0, eos=1, **changes):
 
 
 def save_family_model(folder, family, seed=0, **changes):
+    from kit.tasks.templates import FOLDER, tokenizer_for  # It needs trl, which the models alone do not.
+
     _, _, template, eos = FAMILIES[family]
     is_on_hub = "/" in template
     path = hf_hub_download(template, "chat_template.jinja") if is_on_hub else FOLDER / f"{template}.jinja"
