@@ -66,7 +66,7 @@ class Sizes:
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
         model = RandomModel("Qwen3-0.6B", num_hidden_layers=2, **widths, **heads)
         workload = Workload(completion_tokens=8, prompt_tokens=64, groups_per_step=2, eval_tasks=1)
-        return cls(model, model, workload, workload, long_tokens=640, long_decode_tokens=8)
+        return cls(model, model, workload, workload, long_tokens=160, long_decode_tokens=8)
 
 
 @dataclass(frozen=True, eq=False)

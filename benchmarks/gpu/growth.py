@@ -17,6 +17,8 @@ _LAYERS = 4
 """With few layers, what one layer's attention takes is not hidden by what all of them keep."""
 _COMPLETION_TOKENS = 8
 _WARM_UP_TOKENS = 32
+_LEAST_TOKENS = 512
+"""Over the first few chunks of a prefill, its scores still grow faster than the length."""
 
 
 def generating(bench):
@@ -47,7 +49,7 @@ def _measure(bench, model, work):
         return peak.allocated
 
     peak_at(_WARM_UP_TOKENS)
-    middle = bench.sizes.long_tokens
+    middle = max(bench.sizes.long_tokens, 2 * _LEAST_TOKENS)
     peaks = {length: peak_at(length) for length in (middle // 2, middle, 2 * middle)}
     factors = [longer / shorter for shorter, longer in itertools.pairwise(peaks.values())]
     sizes = ", ".join(f"{format_amount(size)} at {length:,}" for length, size in peaks.items())

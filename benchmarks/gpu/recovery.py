@@ -20,8 +20,6 @@ from rollswarm.node.run.resources import format_amount
 from rollswarm.verify import Tolerance
 
 _MOST_GROUPS = 8
-_SHARE_OF_BATCH = 0.6
-"""How much of its memory a batch is left, so that half a batch fits."""
 _ROOM_FOR_CHECKPOINTING = 1.2
 """A pass is left so many times what it takes with gradient checkpointing."""
 _MOST_GRADIENT_ERROR = 1e-3
@@ -33,9 +31,12 @@ def generating(bench):
     workload = replace(workload, groups_per_step=min(workload.groups_per_step, _MOST_GROUPS))
     policy = bench.worker_policy(model, Weights.COMPACT, workload)
     jobs = jobs_of(model, workload)
-    with measure_peak(bench.device) as peak:
+    one_row = replace(workload, completion_tokens=2, group_size=1, groups_per_step=1)
+    with measure_peak(bench.device) as least:
+        engine.TransformersEngine(policy).generate(jobs_of(model, one_row))
+    with measure_peak(bench.device) as most:
         engine.TransformersEngine(policy).generate(jobs)
-    room = int(_SHARE_OF_BATCH * peak.reserved)
+    room = (least.reserved + most.reserved) // 2
     with _leaving(bench.device, room, engine) as errors:
         answers = engine.TransformersEngine(policy).generate(jobs)
     verified = slice(VERIFIED_GROUPS)
