@@ -28,7 +28,7 @@ from benchmarks.gpu.peak import release_memory
 from benchmarks.gpu.supervisor import CannotStart
 from kit.families import FAMILIES
 from rollswarm.node.errors import NodeError, describe_error
-from rollswarm.node.policy.compute import choose_device, default_threads, device_name, enable_determinism
+from rollswarm.node.policy.compute import Compute, default_threads, device_name, enable_determinism
 from rollswarm.node.policy.loading import go_offline
 from rollswarm.node.policy.memory import gpu_memory
 from rollswarm.node.run.resources import format_amount
@@ -103,7 +103,7 @@ def _select(texts):
 def _prepare(options):
     enable_determinism()  # Its setting for cuBLAS must be there before CUDA starts.
     go_offline()
-    device = choose_device(options.device)
+    device = Compute(options.device).device
     if device.type == "cpu" and options.device != "cpu":
         raise CannotStart(
             f"These checks need a GPU, and torch {torch.__version__} finds neither CUDA nor MPS here. "

@@ -24,7 +24,6 @@ from ..planning.machine import Machine
 from ..planning.refusal import LeastNeed
 from ..planning.sharing import SharedMachine
 from ..policy.loading import quiet_libraries
-from ..policy.shape import ModelShape
 from ..records import Batch, Group, Job, Rollout, Slot
 from ..report.activity import Activity
 from ..report.check_result import CheckedCompletion, CheckedGroup, CheckResult
@@ -39,7 +38,7 @@ from ..tasks.scores import RewardDiagnostics, ScoredGroup
 from ..tasks.suite import TaskSuite
 from ..training.context import TrainingContext, import_context
 from .check_lengths import advise_on_lengths, advise_on_thinking, reply_lengths
-from .estimate import least_memory, require_new_run_fits
+from .estimate import least_memory, memory_on, require_new_run_fits
 
 _WARNING_SHARE = 0.75
 """From this share of zero-variance groups, the user gets a warning."""
@@ -109,19 +108,13 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
         suggested_max_tokens=advice.max_tokens,
         episodes=episodes,
         worker_memory_least=least_memory("cpu", shape, workload, trainers=0, workers=1)[0],
-        worker_memory_most=_most_worker_memory(shape, workload),
+        worker_memory_most=memory_on(Machine.of(torch.device("cpu")), shape, workload, trainers=0, workers=1),
         worker_disk=ResourceEstimate.of(model).disk,
         disclosure=_disclosure(suite),
         warnings=warnings,
         notes=[*advice.notes, thinking_note] if thinking_note else advice.notes,
         problems=problems,
     )
-
-
-def _most_worker_memory(shape: ModelShape, workload: Workload) -> int:
-    """Return the memory that a worker on a CPU takes, if it has as much as this machine."""
-    machine = Machine.of(torch.device("cpu"))
-    return machine.need(machine.footprints(shape, workload).worker(machine.plan_worker(shape, workload)))
 
 
 def _sample_and_score(

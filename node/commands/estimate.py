@@ -1,5 +1,6 @@
 """`rollswarm estimate`: the memory, disk and traffic of each role, from the model's config alone."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -41,7 +42,7 @@ def estimate_run(
         prompt_tokens=workload.prompt_tokens,
         completion_tokens=workload.completion_tokens,
         steps=settings.training.steps,
-        roles=_estimate_roles(settings, shape, workload),
+        roles=_estimate_roles(settings, shape, workload, machine),
         device=str(device),
         shortfall=LeastNeed(machine, shape, workload, workers=workers).shortfall() or None,
         choices=SharedMachine(machine, machine, workers).plan_trainer(shape, workload).choices,
@@ -68,7 +69,20 @@ def least_memory(
     return LeastNeed(machine, shape, workload, trainers, workers).sizes
 
 
-def _estimate_roles(settings: Settings, shape: ModelShape, workload: Workload) -> list[RoleEstimate]:
+def memory_on(machine: Machine, shape: ModelShape, workload: Workload, trainers: int, workers: int) -> int:
+    """Return the memory that a trainer and its local workers, or a lone worker, take on a machine."""
+    footprints = machine.footprints(shape, workload)
+    if not trainers:
+        return machine.need(footprints.worker(machine.plan_worker(shape, workload)))
+    shared = SharedMachine(machine, machine, workers)
+    worker_part = replace(machine, capacity=shared.worker_bytes(shape, workload))
+    for_workers = workers * memory_on(worker_part, shape, workload, trainers=0, workers=1)
+    return machine.need(footprints.trainer(shared.plan_trainer(shape, workload))) + for_workers
+
+
+def _estimate_roles(
+    settings: Settings, shape: ModelShape, workload: Workload, machine: Machine
+) -> list[RoleEstimate]:
     sizes = ResourceEstimate(model=2 * shape.weights, tokenizer=0, adapter=4 * shape.adapter)
     patch = sizes.adapter or int(TYPICAL_PATCH_SHARE * sizes.model)
     rows = workload.groups_per_step * workload.group_size
@@ -82,7 +96,17 @@ def _estimate_roles(settings: Settings, shape: ModelShape, workload: Workload) -
     def role(name: str, trainers: int, workers: int, disk: int, received: int, sent: int) -> RoleEstimate:
         gpu, host = least_memory("cuda", shape, workload, trainers, workers)
         cpu, _ = least_memory("cpu", shape, workload, trainers, workers)
-        return RoleEstimate(name, gpu, host, cpu, disk, sizes.model + sizes.adapter, received, sent)
+        return RoleEstimate(
+            name,
+            gpu,
+            host,
+            cpu,
+            memory_on(machine, shape, workload, trainers, workers),
+            disk,
+            sizes.model + sizes.adapter,
+            received,
+            sent,
+        )
 
     if settings.mode == "share":
         return [role("learner", 1, 0, trainer_disk, received=patch + answers, sent=patch + answers)]

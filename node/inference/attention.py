@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..policy.compute import has_bfloat16
 from .custom_attention import AttentionParams, CustomAttention
 
 Indices = NDArray[np.int64]
@@ -240,16 +241,13 @@ class AttentionPass(CustomAttention):
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     """Return `queries @ keys.mT` in float32, as fused kernels do. bfloat16 could be off by a whole unit."""
-    if queries.is_cuda and queries.dtype != torch.float32:
+    if queries.is_cuda and queries.dtype != torch.float32 and has_bfloat16(queries.device):
         return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
     return torch.bmm(queries.float(), keys.float().mT)
 
 
 def _padded(length: int, limit: int, device: torch.device) -> int:
-    """Round a number of keys up, on a GPU, so that decoding meets few shapes. MPS keeps a graph for each.
-
-    It also keeps a product from having one key, which torch sends to Triton, and so to a C compiler.
-    """
+    """Round a number of keys up, on a GPU, so that decoding meets few shapes. MPS keeps a graph for each."""
     if device.type == "cpu":
         return length
     step = max(MIN_CACHE_TOKENS, 1 << max(length.bit_length() - _PADDING_BITS, 0))

@@ -238,7 +238,13 @@ def choose_decoder(policy: Policy) -> type[Decoder]:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            log.info("this model cannot use the %s: %s", decoder_type.__name__, describe_error(error))
+            is_fault = not isinstance(error, NotImplementedError)
+            log.warning(
+                "this model cannot use the %s: %s",
+                decoder_type.__name__,
+                describe_error(error),
+                exc_info=is_fault,
+            )
     return UncachedDecoder
 
 

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -81,7 +82,7 @@ class TransformersEngine(Engine):
         what = "has no KV cache here, so each token repeats the whole sequence. That is far"
         if self.decoder is PaddedDecoder:
             what = "generates without prefix sharing or continuous batching. That is"
-        return [f"This architecture ({self._policy.config.model_type}) {what} slower."]
+        return [f"This architecture ({self._policy.config.model_type}) {what} slower. The log says why."]
 
     def rows_at_once(self, row_tokens: int) -> int:
         return max(self._limits().rows_within(CacheCapacity(row_tokens=row_tokens), shares_prompts=True), 1)
@@ -120,6 +121,8 @@ class TransformersEngine(Engine):
 
     def _new_decoder(self) -> Decoder:
         try:
+            with suppress(torch.OutOfMemoryError):  # The first use runs the model, and gets a second try.
+                return self.decoder(self._policy)
             return self.decoder(self._policy)
         except Exception as error:
             raise _generation_error(error) from None
@@ -132,7 +135,7 @@ class TransformersEngine(Engine):
         try:
             return batch.step()
         except Exception as error:
-            if not is_out_of_memory(error) or batch.capacity.rows == 1:
+            if not is_out_of_memory(error) or self._backoff.is_exhausted:
                 raise _generation_error(error) from None
         self._backoff.record_failure(batch.capacity.rows)
         log.info("out of memory; retrying with a batch of %d rows", self._backoff.max_rows)
@@ -151,10 +154,13 @@ class _BatchBackoff:
         self._batches_to_wait = 1
         self._batches_done = 0
         self._was_raised = False
+        self.is_exhausted = False
+        """Whether the last batch failed with a single row, so that this one is its last try."""
 
     def record_failure(self, rows: int) -> None:
         """Halve the batch, which ran out of memory with `rows`."""
         self.max_rows = max(rows // 2, 1)
+        self.is_exhausted = rows == 1
         if self._was_raised:
             self._batches_to_wait = min(2 * self._batches_to_wait, _MAX_BATCHES_TO_WAIT)
         self._was_raised = False
@@ -163,6 +169,7 @@ class _BatchBackoff:
     def record_success(self) -> None:
         """Count a batch that ran to its end, and double the limit if that is due."""
         self._batches_done += 1
+        self.is_exhausted = False
         if self.max_rows and self._batches_done >= self._batches_to_wait:
             self.max_rows = 2 * self.max_rows if self.max_rows < GPU_MAX_ROWS else None
             self._was_raised = True

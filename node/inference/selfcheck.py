@@ -11,6 +11,7 @@ import torch
 from ...verify import Evidence, Outcome, Tolerance, dice, examine, judge
 from ...verify.proof import BYTES_PER_TOKEN
 from ..errors import NodeError
+from ..policy.compute import has_bfloat16
 from ..policy.model import Policy
 from ..recipe import Numerics
 from ..records import Completion, Job, Row, pack_ids, unpack_ids
@@ -30,9 +31,9 @@ class EngineFault(NodeError):
 def candidate_dtypes(numerics: Numerics, device: torch.device) -> list[torch.dtype]:
     """Return the dtypes that a worker may generate in, the fastest first.
 
-    A CPU always uses float32, since on most of them bfloat16 is several times slower.
+    A CPU or an older GPU always uses float32, since on most of them bfloat16 is several times slower.
     """
-    if numerics == "bf16" and device.type != "cpu":
+    if numerics == "bf16" and has_bfloat16(device):
         return [torch.bfloat16, torch.float32]
     return [torch.float32]
 

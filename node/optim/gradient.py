@@ -17,7 +17,7 @@ from ..errors import NodeError
 from ..inference.engine import ProgressCallback
 from ..inference.pack import LogitsHook, PackOutput, TokenSequence
 from ..inference.packing import Packer
-from ..policy.compute import deterministic_backward
+from ..policy.compute import deterministic_backward, has_bfloat16
 from ..recipe import Loss, Recipe
 from ..records import Group, Rollout
 from .custom_loss import CustomLoss
@@ -75,7 +75,7 @@ class MicroBatchConfig:
     def from_recipe(cls, recipe: Recipe, device: torch.device) -> Self:
         """Read the settings from a recipe, and resolve the precision "auto" for this device."""
         training = recipe.training
-        has_fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        has_fast_bf16 = device.type == "cuda" and has_bfloat16(device)
         if training.precision == "auto":
             autocast = has_fast_bf16 and recipe.verification.numerics == "bf16"
         else:

@@ -5,9 +5,11 @@ import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 import torch
+from torch.backends import python_native
 
 from ..errors import NodeError, TransientError
 from .memory import is_out_of_memory
@@ -28,6 +30,9 @@ class Compute:
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:
         self.device = choose_device(device)
+        if self.device.type == "cuda":
+            # torch would compile a few small products with Triton, which needs a C compiler.
+            python_native.triton.enabled = False  # pyright: ignore[reportAttributeAccessIssue]
         self.threads = threads or default_threads()
         self._thread = ThreadPoolExecutor(
             1, "model", initializer=torch.set_num_threads, initargs=(self.threads,)
@@ -90,10 +95,19 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Return whether a device is a GPU with bfloat16 arithmetic, which NVIDIA's have from Ampere on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type != "cpu"
+
+
 def enable_determinism() -> None:
     """Turn on deterministic kernels, so that the same batch always gives the same gradient, bit for bit."""
     os.environ.setdefault(CUBLAS_WORKSPACE, ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It is not deterministic, yet `warn_only` allows it.
     torch.utils.deterministic.fill_uninitialized_memory = False  # pyright: ignore[reportAttributeAccessIssue]
 
 

@@ -9,6 +9,7 @@ _ROWS = {
     "gpu_memory": "GPU memory, at least",
     "host_memory": "  with host memory",
     "cpu_memory": "memory on a CPU, at least",
+    "memory_here": "memory that it takes here",
     "disk": "disk at the last step",
     "first_download": "first download",
     "download_per_step": "download in a step",
@@ -18,7 +19,7 @@ _ROWS = {
 
 @dataclass(frozen=True)
 class RoleEstimate:
-    """What one role takes. Memory is the least with which it runs, and more makes it faster."""
+    """What one role takes. It runs in the least memory that is given here, and faster in more."""
 
     role: str
     gpu_memory: int
@@ -26,6 +27,8 @@ class RoleEstimate:
     """The host memory that goes with `gpu_memory`."""
     cpu_memory: int
     """The memory without a GPU."""
+    memory_here: int
+    """What it takes on this machine's device, with the fastest choices that fit there."""
     disk: int
     first_download: int
     download_per_step: int

@@ -58,7 +58,7 @@ class EngineConfig:
         gpus = options.tensor_parallel
         may_fall_back = options.engine == "auto" and gpus == 1
         if should_use_vllm(options.engine, device, gpus):
-            vllm_config = VllmConfig(device, home / "vllm", gpus, options.caps.gpu_memory, may_fall_back)
+            vllm_config = VllmConfig(device, home / "vllm", gpus, options.caps.gpu_memory)
             return cls(vllm_config=vllm_config, may_fall_back=may_fall_back)
         return cls(uses_mlx=should_use_mlx(options.engine, device), may_fall_back=may_fall_back)
 

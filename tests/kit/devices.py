@@ -59,6 +59,7 @@ class ImitatedCard:
         """False imitates MPS, where only one thread may compute. True imitates CUDA."""
         self.allocated = 0
         self.peak = 0
+        self.allocations = 0
         self.out_of_memory_errors = 0
         self.signatures = set()
         """Each distinct (operator, input shapes, input dtypes) computed, but for views and copies."""
@@ -108,6 +109,7 @@ class ImitatedCard:
             if limit is not None and self.allocated + size > limit:
                 self.out_of_memory_errors += 1
                 self._refuse(Refusal.OVER_CAPACITY, torch.OutOfMemoryError, self._out_of_memory_message(size))
+            self.allocations += 1
             self.allocated += size
             self.peak = max(self.peak, self.allocated)
 

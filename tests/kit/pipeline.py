@@ -63,11 +63,11 @@ class Pipeline:
             self._work(present)
         self.keys[worker] = Identity(len(self.keys).to_bytes(32))
 
-    def run(self, steps):
+    def run(self, steps, patience=1000):
         """Returns the groups a second over so many more steps."""
         started, last = self.now, len(self.commits) + steps
         while len(self.commits) < last:
-            assert self.now - started < 1000 * steps, "the run is stuck"
+            assert self.now - started < patience * steps, "the run is stuck"
             self.now += TICK
             for worker in self._random.sample(list(self.keys), len(self.keys)):
                 self._work(worker)

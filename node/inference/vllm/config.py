@@ -25,8 +25,6 @@ class VllmConfig:
     """The tensor-parallel size. The GPUs are consecutive, starting at `device`."""
     memory: int | None = None
     """The most bytes to take on each GPU, or None for all that is free."""
-    is_optional: bool = False
-    """Whether the transformers engine may take over if vLLM fails."""
 
     @property
     def device_indices(self) -> list[int]:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from kit.runs import write_run
 from rollswarm.node import NodeError
 from rollswarm.node.inference.engine import TransformersEngine
 from rollswarm.node.inference.selfcheck import NumericsCheck, candidate_dtypes
+from rollswarm.node.policy import compute
 from rollswarm.node.policy.memory import is_out_of_memory, limit_memory_growth
 
 AS_ON_A_GPU = [torch.bfloat16, torch.float32]
@@ -20,10 +23,24 @@ def choose(machine, candidates=AS_ON_A_GPU):
     return policy.model.dtype
 
 
-def test_only_a_gpu_in_a_bf16_run_tries_bfloat16():
-    cpu, gpu = torch.device("cpu"), torch.device("cuda")
-    assert candidate_dtypes("bf16", gpu) == AS_ON_A_GPU
-    assert candidate_dtypes("bf16", cpu) == candidate_dtypes("exact", gpu) == [torch.float32]
+def test_only_a_gpu_from_ampere_on_in_a_bf16_run_tries_bfloat16(monkeypatch):
+    cpu, turing, ampere = torch.device("cpu"), torch.device("cuda", 75), torch.device("cuda", 86)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(device.index, 10))
+    assert candidate_dtypes("bf16", ampere) == candidate_dtypes("bf16", torch.device("mps")) == AS_ON_A_GPU
+    for numerics, device in (("bf16", cpu), ("bf16", turing), ("exact", ampere)):
+        assert candidate_dtypes(numerics, device) == [torch.float32]
+
+
+def test_on_cuda_torch_sends_no_product_to_triton(monkeypatch):
+    monkeypatch.setattr(compute, "choose_device", torch.device)
+    monkeypatch.setattr(
+        compute, "python_native", backends := SimpleNamespace(triton=SimpleNamespace(enabled=True))
+    )
+    compute.Compute("cpu")
+    assert backends.triton.enabled
+    compute.Compute("cuda")
+    assert not backends.triton.enabled
+    assert isinstance(torch.backends.python_native.triton.enabled, bool), "torch still has the switch"
 
 
 @pytest.mark.parametrize(

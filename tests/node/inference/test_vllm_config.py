@@ -33,28 +33,30 @@ GPU = torch.device("cuda:0")
 
 @pytest.fixture
 def choose(monkeypatch, tmp_path):
-    """The vLLM config of a worker on a machine with four GPUs."""
+    """The engine config of a worker on a machine with four GPUs."""
 
     def choose(version, device, **options):
         monkeypatch.setattr(config, "installed_vllm_version", lambda: version)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-        return EngineConfig.from_options(Options(**options), torch.device(device), tmp_path).vllm_config
+        return EngineConfig.from_options(Options(**options), torch.device(device), tmp_path)
 
     return choose
 
 
 def test_vllm_is_chosen_by_itself_only_where_a_known_version_and_a_gpu_are(choose):
-    assert all(choose(version, "cuda:0").is_optional for version in ("0.33.0", "0.35.1+cu130"))
-    assert not any(choose(version, "cuda:0") for version in (None, "0.32.9", "0.36.0", "0.330.0"))
-    assert not any(choose("0.35.0", device) for device in ("cpu", "mps"))
-    assert not choose("0.35.0", "cuda:0", engine="transformers")
+    for version in ("0.33.0", "0.35.1+cu130"):
+        assert choose(version, "cuda:0").vllm_config and choose(version, "cuda:0").may_fall_back
+    assert not any(choose(version, "cuda:0").vllm_config for version in (None, "0.32.9", "0.36.0", "0.330.0"))
+    assert not any(choose("0.35.0", device).vllm_config for device in ("cpu", "mps"))
+    assert not choose("0.35.0", "cuda:0", engine="transformers").vllm_config
     assert not config.should_use_vllm("mlx", GPU, 1)
 
 
 def test_vllm_that_was_asked_for_is_never_replaced(choose):
-    assert not choose("0.35.0", "cuda:0", engine="vllm").is_optional
+    assert not choose("0.35.0", "cuda:0", engine="vllm").may_fall_back
     split = choose("0.35.0", "cuda:2", tensor_parallel=2, caps=ResourceLimits(gpu_memory=GIB))
-    assert (split.device_indices, split.memory, split.is_optional) == ([2, 3], GIB, False)
+    assert (split.vllm_config.device_indices, split.vllm_config.memory) == ([2, 3], GIB)
+    assert not split.may_fall_back
 
 
 @pytest.mark.parametrize(

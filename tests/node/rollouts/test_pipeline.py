@@ -25,8 +25,8 @@ def test_a_lone_worker_gets_each_step_whole_and_once(max_lag):
 @pytest.mark.parametrize("workers", [1, 4])
 def test_groups_that_take_many_minutes_each_are_all_accepted_in_the_end(workers):
     pipeline = Pipeline([Worker(600, asks_for=1) for _ in range(workers)], groups=8)
-    pipeline.run(1)
-    assert pipeline.run(2) > 0.7 * workers / 600
+    pipeline.run(1, patience=10_000)
+    assert pipeline.run(2, patience=10_000) > 0.7 * workers / 600
 
 
 def test_thirty_two_workers_deliver_thirty_two_times_as_much():
