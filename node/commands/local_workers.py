@@ -50,7 +50,7 @@ class LocalWorkerConfig(NamedTuple):
     threads: int | None
     tensor_parallel: int
     gpu_memory: int | None
-    memory: int | None
+    memory_share: int | None
 
 
 class LocalWorkers:
@@ -92,7 +92,7 @@ class LocalWorkers:
             threads=options.threads,
             tensor_parallel=options.tensor_parallel,
             gpu_memory=options.caps.gpu_memory,
-            memory=options.caps.memory,
+            memory_share=options.caps.memory_share,
         )
         failures = 0
         while True:

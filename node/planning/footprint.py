@@ -114,11 +114,11 @@ class Footprints:
         return tokens * self.shape.cache_per_token * itemsize
 
     def worker(self, plan: MemoryPlan) -> Footprint:
-        """Return the footprint of generating a step's rollouts, and of applying its patch."""
+        """Return the footprint of generating a step's rollouts."""
         workload = self.workload
         rows = workload.groups_per_step * workload.group_size
         working = self._generating(plan, rows, workload.group_size, self.worker_itemsize)
-        return Footprint(self._weights(plan), working, host=self._patching())
+        return Footprint(self._weights(plan), working)
 
     def trainer(self, plan: MemoryPlan) -> Footprint:
         """Return the footprint of verifying, training and evaluating."""

@@ -46,7 +46,10 @@ class Machine:
         host = total_memory()
         gpu = free_gpu_memory(device)
         kind = device.type if device.type in ("cpu", "cuda") else "mps"
-        ceilings = {"this machine has": host, "--max-memory allows": caps.memory} if kind != "cuda" else {}
+        ceilings: dict[str, int | None] = {}
+        if kind != "cuda":
+            ceilings |= {"this machine has": host, "--max-memory allows": caps.memory}
+            ceilings |= {"the trainer leaves": caps.memory_share}
         if gpu is not None:
             ceilings |= {"the GPU has": gpu, "--max-gpu-memory allows": caps.gpu_memory}
         capacity, limit = min((size, what) for what, size in ceilings.items() if size is not None)

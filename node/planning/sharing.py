@@ -40,7 +40,10 @@ class SharedMachine:
     def worker_limits(self, shape: ModelShape, workload: Workload) -> ResourceLimits:
         """Return the limits that hold a local worker to its part."""
         size = self.worker_bytes(shape, workload)
-        return ResourceLimits(gpu_memory=size) if self.whole.kind == "cuda" else ResourceLimits(memory=size)
+        if self.whole.kind == "cuda":
+            return ResourceLimits(gpu_memory=size)
+        # A child process inherits the trainer's --max-memory.
+        return ResourceLimits(memory_share=min(size, self.limited.capacity))
 
     def worker_bytes(self, shape: ModelShape, workload: Workload) -> int:
         """Return each local worker's part.

@@ -38,6 +38,8 @@ class ResourceLimits:
     gpu_memory: int | None = None
     disk: int | None = None
     upload: int | None = None
+    memory_share: int | None = None
+    """The host memory that a trainer leaves to this local worker. It is planned for, and not enforced."""
 
 
 @dataclass(frozen=True)
