@@ -6,6 +6,7 @@ docs/internals/benchmarks.md has their results.
 |---|---|
 | `learning/` | measures what runs learn |
 | `speed/` | measures throughput, beside TRL and transformers |
+| `memory/` | measures peak memory, beside the estimate |
 | `verification/` | measures which cheats are caught, and whether honest workers pass |
 | `network/` | measures broadcast, all-reduce, faults, churn and scale |
 | `io/` | measures data files, rewards, the dashboard and growth on disk |

@@ -60,6 +60,8 @@ BOUNDS = {
     "exclusiveMaximum": "< {}",
     "maxItems": "up to {} items",
 }
+CHOSEN_AT_CREATION = ("max_tokens",)
+"""Settings whose default in the code is only that of stored runs. Their text gives a new run's."""
 NO_REAL_BOUND = 10**9
 """A bound as large as this only keeps a number within a message's limits, so it is not shown."""
 
@@ -100,7 +102,8 @@ def _section(model: type[BaseModel], prefix: str, described_above: Sequence[Row]
     docs = _field_docs(model)
     rows, subsections, repeated = [], [], []
     for name, field in model.model_fields.items():
-        row = (f"`{name}`", _values(field), _default(field), docs[name])
+        default = "" if name in CHOSEN_AT_CREATION else _default(field)
+        row = (f"`{name}`", _values(field), default, docs[name])
         if (inner := _inner_model(field.annotation)) is not None:
             is_list = typing.get_origin(field.annotation) in (list, tuple)
             subsections.append((f"{prefix}{name}", is_list, inner, docs[name]))

@@ -27,20 +27,21 @@ The packages, top layer first. Each imports only from lower layers, which pyproj
 | 4 | `training` | what a trainer and a learner share: loading the model, evaluation, storage |
 | 5 | `peer` | what every role needs: a connection, the ledger and the weights |
 | 6 | `ranks` | shards one trainer over several devices, with FSDP2 |
-| 7 | `rollouts` | plans a step's groups, leases them to workers, and checks their proofs |
-| 7 | `optim` | losses, gradients, the optimizer and checkpoints |
-| 7 | `tasks` | data sets, prompts, rewards and environments |
-| 7 | `report` | a run's status and metrics, and what this node is doing |
-| 8 | `inference` | generation with transformers or vLLM, and teacher-forced passes |
-| 9 | `policy` | the model: loading, hashing, patching and exporting it |
-| 10 | `config` | the run file, and the Python code that it names |
-| 10 | `run` | a run's manifest, ledger and folder |
-| 11 | `records` | the records that peers exchange and store |
-| 11 | `lifecycle` | task supervision, signals, logs and exit statuses |
-| 12 | `recipe` | the settings that every peer of a run shares |
-| 12 | `reasoning` | tells a model's reasoning from its final answer |
-| 12 | `errors` | the errors that users see as messages |
-| 12 | `extras` | errors for optional dependencies that are not installed |
+| 7 | `planning` | fits a run to a machine's memory |
+| 8 | `rollouts` | plans a step's groups, leases them to workers, and checks their proofs |
+| 8 | `optim` | losses, gradients, the optimizer and checkpoints |
+| 8 | `tasks` | data sets, prompts, rewards and environments |
+| 8 | `report` | a run's status and metrics, and what this node is doing |
+| 9 | `inference` | generation with transformers, vLLM or MLX, and teacher-forced passes |
+| 10 | `policy` | the model: loading, hashing, patching and exporting it |
+| 11 | `config` | the run file, and the Python code that it names |
+| 11 | `run` | a run's manifest, ledger and folder |
+| 12 | `records` | the records that peers exchange and store |
+| 12 | `lifecycle` | task supervision, signals, logs and exit statuses |
+| 13 | `recipe` | the settings that every peer of a run shares |
+| 13 | `reasoning` | tells a model's reasoning from its final answer |
+| 13 | `errors` | the errors that users see as messages |
+| 13 | `extras` | errors for optional dependencies that are not installed |
 """
 
 from importlib import import_module

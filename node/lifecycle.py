@@ -14,6 +14,7 @@ import os
 import platform
 import signal
 import sys
+import threading
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -34,12 +35,16 @@ _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 _LARGEST_HEAP_BLOCK = 32 << 20
 """In bytes. Larger blocks, such as logits, would leave holes in the heap that add a tenth to its peak."""
+_LARGEST_THRIFTY_HEAP_BLOCK = 9 << 19
+"""Just above the rows of a compact weight that are converted at once, which should be reused."""
 
 _DEFAULT_GC_THRESHOLD = gc.get_threshold()[0]
 _IMPORT_GC_THRESHOLD = 200_000
 
 _LOG_BYTES = 4 << 20
 _BAD_PATH_ERRNOS = (errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS)
+
+_keeps_freed_memory = threading.Event()
 
 
 def keep_freed_memory() -> None:
@@ -52,6 +57,16 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
         mallopt(_M_ARENA_MAX, 1)  # A thread's own arena would shrink despite the settings above.
+        _keeps_freed_memory.set()
+
+
+def keep_less_freed_memory() -> None:
+    """After `keep_freed_memory`, return activations to the system after all, where memory is scarce.
+
+    The holes that they leave in the heap grow with the model's layers, and may take more than they do.
+    """
+    if _keeps_freed_memory.is_set():
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRIFTY_HEAP_BLOCK)
 
 
 def defer_gc_for_imports() -> None:

@@ -124,13 +124,13 @@ class Training(Message):
     """
     micro_batch_tokens: Annotated[int, Field(ge=1, le=MAX_SEQUENCE)] | None = None
     """The number of tokens in each forward and backward pass, which shrinks by itself if memory runs out.
-    Unset means 384 on a CPU and 4,096 on a GPU. It sets memory use as TRL's `per_device_train_batch_size`
-    does, but does not change the batch size.
+    Unset means 384 on a CPU, and 4,096 on a GPU, or 1,024 on one that is short of memory. It sets memory use
+    as TRL's `per_device_train_batch_size` does, but does not change the batch size.
     """
     gradient_checkpointing: bool = False
     """Whether activations are always recomputed in the backward pass, as with TRL's `gradient_checkpointing`.
-    If false, they are recomputed only in a pass of over twice `micro_batch_tokens`, or once memory has run
-    out.
+    If false, they are recomputed only in a pass of over twice `micro_batch_tokens`, or where they would
+    not fit.
     """
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of the training pass, where `bfloat16` means autocast, like TRL's `bf16`. `auto` is
@@ -348,7 +348,8 @@ class Lora(Message):
         tuple[Annotated[str, Field(pattern=r"^[\w.]{1,200}$")], ...], Field(max_length=MAX_TARGETS)
     ] = ()
     """The linear layers to adapt, each given by the end of its name, such as `v_proj` or `3.mlp.up_proj`.
-    Unset means every linear layer except the output head. peft calls it `target_modules`.
+    Unset means every linear layer of the language model except the output head.
+    peft calls it `target_modules`.
     """
 
 

@@ -166,7 +166,7 @@ def print_estimates():
         if "shaped" not in name:
             whole, lora = shape_of(name), shape_of(name, lora=True)
             roles = ((lora, 0, 1), (lora, 1, 0), (lora, 1, 1))
-            sizes = [least_memory("cuda", shape, WORKLOAD, *counts)[0] for shape, *counts in roles]
+            sizes = [least_memory("cuda", shape, WORKLOAD, *counts).device for shape, *counts in roles]
             sizes += least_memory("cuda", whole, WORKLOAD, trainers=1, workers=0)
             row(name, *(f"{size / GB:.1f}" for size in sizes))
 

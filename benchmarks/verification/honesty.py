@@ -14,7 +14,7 @@ import torch
 from rollswarm.node.inference.engine import TransformersEngine
 from rollswarm.node.inference.packing import Packer
 from rollswarm.node.recipe import Sampling
-from rollswarm.node.rollouts.calibration import DTYPES, PROMPTS, calibration_jobs, honest_evidence
+from rollswarm.node.rollouts.calibration import DTYPES, MAX_TOKENS, PROMPTS, calibration_jobs, honest_evidence
 from rollswarm.node.rollouts.verification import collect_evidence
 from rollswarm.verify import Evidence, Outcome, Suspicion, Tolerance, calibrate, judge
 
@@ -30,16 +30,17 @@ CELLS = {  # groups, tokens, rows in a batch, the worker's threads
     ],
     LARGER: [(21, 16, 64, 1), (4, 16, 16, 2)],
 }
+LONG_CELLS = {SMALL: [(1, 2048, 8, 1)]}
 
 
-def measure(name, cells, questions, numerics):
+def measure(name, cells, questions, numerics, calibrated_tokens):
     with tempfile.TemporaryDirectory() as scratch:
         policy, tokenizer, stop_ids = from_hub(name, scratch)
     packer, prompts = Packer(policy), (encode(tokenizer, question) for question in questions)
     seen = [next(prompts) for _ in range(PROMPTS)]
     tolerance = Tolerance()
     if numerics != "exact":
-        sampling = Sampling(max_tokens=max(tokens for _, tokens, _, _ in cells))
+        sampling = Sampling(max_tokens=calibrated_tokens)
         tolerance = calibrate(honest_evidence(packer, calibration_jobs(seen, sampling), numerics))
     print(f"\n{name}, {numerics}: {tolerance}")
     heading(
@@ -86,6 +87,16 @@ def measure(name, cells, questions, numerics):
 
 
 if __name__ == "__main__":
-    arguments = parser(__doc__).parse_args()
-    for model, shapes in CELLS.items():
-        measure(model, shapes, [row["question"] for row in read_gsm8k(arguments.gsm8k)], arguments.numerics)
+    options = parser(__doc__)
+    options.add_argument("--long", action="store_true", help="verify one group of 2,048 tokens a rollout")
+    arguments = options.parse_args()
+    questions = [row["question"] for row in read_gsm8k(arguments.gsm8k)]
+    for model, shapes in (LONG_CELLS if arguments.long else CELLS).items():
+        longest = max(tokens for _, tokens, _, _ in shapes)
+        measure(
+            model,
+            shapes,
+            questions,
+            arguments.numerics,
+            longest if arguments.long else min(longest, MAX_TOKENS),
+        )

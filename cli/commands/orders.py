@@ -117,7 +117,7 @@ def rollback(
 def amend(target: Target, run_file: RunFile, key: OwnerKey = None) -> None:
     """Apply an edited run file to a run, without stopping it.
 
-    It prints each setting that changed. The optimizer's state is kept. `model.name`, `[lora]`,
+    It prints each setting that changed. The optimizer's state is kept. `[model]`, `[lora]`,
     `training.seed` and `verification.numerics` cannot change.
 
     No file is sent. Each trainer reads its tasks and rewards again from the paths that it was started with,

@@ -40,14 +40,15 @@ def init(
 def estimate(
     run_file: RunFile,
     prompt_tokens: Annotated[
-        int,
+        int | None,
         typer.Option(
             min=1,
             max=65_535,
             metavar="N",
-            help="The length of the longest prompts. For episodes, that of all but the last reply.",
+            help="The length of the longest prompts. For episodes, that of all but the last reply. "
+            "Default: 512.",
         ),
-    ] = 512,
+    ] = None,
     as_json: Json = False,
     device: Device = "auto",
 ) -> None:

@@ -15,7 +15,9 @@ and then `train`.
 | `torchrun` | connects the ranks of a trainer that torchrun started |
 | `demo` | runs a small swarm on this machine |
 | `init` | writes a starter run file, reward and tasks |
+| `estimate` | estimates each role's needs, and refuses a new run that does not fit |
 | `check` | samples and scores a few groups, as a dry run |
+| `check_lengths` | advises on `sampling.max_tokens`, for `check` |
 | `evaluate` | compares a version with the base model on the held-out tasks |
 | `amend` | applies an edited run file to a running run |
 | `status` | reads a run's status; parses the TARGET argument |

@@ -7,6 +7,7 @@ import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,8 +23,8 @@ from ..optim.gradient import dry_run_loss
 from ..planning.footprint import Workload
 from ..planning.machine import Machine
 from ..planning.refusal import LeastNeed
-from ..planning.sharing import SharedMachine
-from ..policy.loading import quiet_libraries
+from ..policy.loading import quiet_libraries, read_shape
+from ..policy.shape import ModelShape
 from ..records import Batch, Group, Job, Rollout, Slot
 from ..report.activity import Activity
 from ..report.check_result import CheckedCompletion, CheckedGroup, CheckResult
@@ -32,13 +33,13 @@ from ..rollouts.plan import job_for
 from ..rollouts.verification import collect_evidence
 from ..run.evals import mean_reward, unscored_floor
 from ..run.manifest import ModelInfo
-from ..run.resources import ResourceEstimate, ResourceLimits
+from ..run.resources import ResourceEstimate
 from ..tasks.evaluation import sample_episodes
 from ..tasks.scores import RewardDiagnostics, ScoredGroup
 from ..tasks.suite import TaskSuite
 from ..training.context import TrainingContext, import_context
 from .check_lengths import advise_on_lengths, advise_on_thinking, reply_lengths
-from .estimate import least_memory, memory_on, require_new_run_fits
+from .estimate import least_memory, memory_on
 
 _WARNING_SHARE = 0.75
 """From this share of zero-variance groups, the user gets a warning."""
@@ -50,13 +51,15 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
     What would keep the run from starting raises NodeError. What would spoil a step is in the result.
     """
     quiet_libraries()
-    machine = SharedMachine.of(device, ResourceLimits())
-    require_new_run_fits(config.settings, config.folder, machine, activity)
+    machine = Machine.of(device)
+    _require_room_to_sample(config, machine, activity)
     activity.doing("reading the tasks and rewards")
     suite = TaskSuite.load(config.settings, config.folder, config.given)
     group_count = max(group_count, len(suite.source.parts))
     with closing(suite), tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
-        model, context = import_context(suite, config.folder, ShardStore(Path(scratch)), device, activity)
+        model, context = import_context(
+            suite, config.folder, ShardStore(Path(scratch)), device, activity, planner=machine.plan_inference
+        )
         groups, scored_groups = _sample_and_score(context, model, group_count, activity)
         rollouts = [rollout.up_to_stop for group in groups for rollout in group.rollouts]
         settings = context.suite.settings
@@ -90,9 +93,9 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
 
     warnings += [*context.slow_paths(), *TransformersEngine(context.policy).slow_paths()]
     shape = context.policy.shape
-    workload = Workload.of(settings, shape)
-    if settings.mode == "joint":
-        warnings += filter(None, [LeastNeed(machine.whole, shape, workload, workers=1).shortfall()])
+    workload = context.workload
+    if shortfall := _need_to_train(machine, settings, shape, workload).shortfall():
+        warnings.append(f"`rollswarm train` would refuse this run here. {shortfall}")
 
     return CheckResult(
         model=model.name,
@@ -107,7 +110,7 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
         max_tokens=settings.sampling.max_tokens,
         suggested_max_tokens=advice.max_tokens,
         episodes=episodes,
-        worker_memory_least=least_memory("cpu", shape, workload, trainers=0, workers=1)[0],
+        worker_memory_least=least_memory("cpu", shape, workload, trainers=0, workers=1).host,
         worker_memory_most=memory_on(Machine.of(torch.device("cpu")), shape, workload, trainers=0, workers=1),
         worker_disk=ResourceEstimate.of(model).disk,
         disclosure=_disclosure(suite),
@@ -115,6 +118,20 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
         notes=[*advice.notes, thinking_note] if thinking_note else advice.notes,
         problems=problems,
     )
+
+
+def _require_room_to_sample(config: RunConfig, machine: Machine, activity: Activity) -> None:
+    """Refuse a model that cannot even generate here. One that cannot train here may train elsewhere."""
+    activity.doing("checking that the model fits")
+    settings = config.settings
+    shape = read_shape(settings.model, settings.lora, config.folder)
+    workload = replace(Workload.of(settings, shape), allows_bfloat16=False)
+    if not LeastNeed(machine, shape, workload, trainers=0, workers=1).fits:
+        raise NodeError(_need_to_train(machine, settings, shape, workload).shortfall())
+
+
+def _need_to_train(machine: Machine, settings: Settings, shape: ModelShape, workload: Workload) -> LeastNeed:
+    return LeastNeed(machine, shape, workload, workers=int(settings.mode == "joint"))
 
 
 def _sample_and_score(

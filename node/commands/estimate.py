@@ -8,9 +8,9 @@ import torch
 from ..config.settings import Settings
 from ..errors import NodeError
 from ..optim.checkpoint import KEPT_CHECKPOINTS
-from ..planning.footprint import Workload
+from ..planning.footprint import ASSUMED_PROMPT_TOKENS, Workload
 from ..planning.machine import Machine, MachineKind
-from ..planning.refusal import LeastNeed
+from ..planning.refusal import LeastNeed, Sizes
 from ..planning.sharing import SharedMachine
 from ..policy.loading import quiet_libraries, read_shape
 from ..policy.shape import ModelShape
@@ -27,12 +27,19 @@ _SNAPSHOTS_KEPT = 2
 
 
 def estimate_run(
-    settings: Settings, folder: Path, device: torch.device, prompt_tokens: int
+    settings: Settings, folder: Path, device: torch.device, prompt_tokens: int | None
 ) -> EstimateResult:
     """Estimate a run file's needs, and say how it would run on this machine. `folder` holds the run file."""
     quiet_libraries()
     shape = read_shape(settings.model, settings.lora, folder)
-    workload = Workload.of(settings, shape, prompt_tokens)
+    workload = Workload.of(settings, shape, prompt_tokens or ASSUMED_PROMPT_TOKENS)
+    max_tokens = max(workload.completion_tokens, settings.sampling.max_tokens)
+    if max_tokens + (prompt_tokens or 1) > shape.context:
+        prompts = f"Prompts of {prompt_tokens:,} tokens" if prompt_tokens else "A prompt"
+        raise NodeError(
+            f"{prompts} and sampling.max_tokens = {max_tokens} exceed the model's context of "
+            f"{shape.context:,}."
+        )
     machine = Machine.of(device)
     workers = int(settings.mode == "joint")
     return EstimateResult(
@@ -63,7 +70,7 @@ def require_new_run_fits(
 
 def least_memory(
     kind: MachineKind, shape: ModelShape, workload: Workload, trainers: int, workers: int
-) -> tuple[int, int]:
+) -> Sizes:
     """Return the least memory of a device of this kind, and of its host, for so many trainers and workers."""
     machine = Machine(kind, _UNLIMITED, _UNLIMITED)
     return LeastNeed(machine, shape, workload, trainers, workers).sizes
@@ -95,13 +102,15 @@ def _estimate_roles(
 
     def role(name: str, trainers: int, workers: int, disk: int, received: int, sent: int) -> RoleEstimate:
         gpu, host = least_memory("cuda", shape, workload, trainers, workers)
-        cpu, _ = least_memory("cpu", shape, workload, trainers, workers)
+        cpu = least_memory("cpu", shape, workload, trainers, workers).host
+        fits = LeastNeed(machine, shape, workload, trainers, workers).fits
+        here = memory_on(machine, shape, workload, trainers, workers) if fits else None
         return RoleEstimate(
             name,
             gpu,
             host,
             cpu,
-            memory_on(machine, shape, workload, trainers, workers),
+            here,
             disk,
             sizes.model + sizes.adapter,
             received,

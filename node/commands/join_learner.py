@@ -24,7 +24,6 @@ from ..peer.connection import Connection, show_invite_scope
 from ..peer.opening import OpenNode, open_node
 from ..peer.options import Options
 from ..peer.resources import ADDRESS_NOTICE, resource_limits
-from ..planning.footprint import Workload
 from ..planning.refusal import LeastNeed
 from ..planning.sharing import SharedMachine
 from ..policy.compute import Compute, enable_determinism
@@ -207,8 +206,7 @@ def open_chain(
         activity.note(slow_path)
     recipe = context.suite.recipe(Verification(numerics="exact", **asdict(TOLERANCE)))
     assert recipe.share is not None
-    shape = context.policy.shape
-    memory, _ = LeastNeed(machine.limited, shape, Workload.of(recipe, shape)).sizes
+    memory = LeastNeed(machine.limited, context.policy.shape, context.workload).sizes.device
     activity.note(
         f"Training {model.name} takes over {format_amount(memory)} of memory. Other learners' models, which "
         "it loads to verify their groups, take at most "

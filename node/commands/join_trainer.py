@@ -139,8 +139,8 @@ def _check_and_report_resources(run: Run, machine: Machine, options: Options, ac
     model = run.manifest.model
     least_disk = reserved_disk(run) + sum(blob.size for blob in model.blobs) + LOG_DISK
     shape = model_shape(model)
-    need = LeastNeed(machine, shape, Workload.of(run.state.recipe, shape))
-    memory, _ = need.sizes
+    need = LeastNeed(machine, shape, Workload.of_run(run, shape))
+    memory = need.sizes.device
     if caps.disk is not None and least_disk > caps.disk:
         raise NodeError(
             f"A trainer takes at least {format_amount(least_disk)} of disk, and --max-disk allows "

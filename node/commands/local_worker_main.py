@@ -56,7 +56,7 @@ def main(home: str) -> int:
     options = Options(
         device=config.device,
         threads=config.threads,
-        caps=ResourceLimits(gpu_memory=config.gpu_memory, memory_share=config.memory_share),
+        caps=ResourceLimits(memory_share=config.memory_share),
         engine=config.engine,
         tensor_parallel=config.tensor_parallel,
         name=config.name,

@@ -49,7 +49,6 @@ class LocalWorkerConfig(NamedTuple):
     engine: str
     threads: int | None
     tensor_parallel: int
-    gpu_memory: int | None
     memory_share: int | None
 
 
@@ -91,7 +90,6 @@ class LocalWorkers:
             engine=options.engine,
             threads=options.threads,
             tensor_parallel=options.tensor_parallel,
-            gpu_memory=options.caps.gpu_memory,
             memory_share=options.caps.memory_share,
         )
         failures = 0

@@ -23,12 +23,9 @@ from ..peer.node import Node
 from ..peer.opening import OpenNode, open_node
 from ..peer.options import Options
 from ..peer.resources import resource_limits
-from ..planning.footprint import Workload
-from ..planning.refusal import LeastNeed
 from ..planning.sharing import SharedMachine
 from ..policy.compute import Compute, available_cores, enable_determinism
 from ..policy.loading import quiet_libraries
-from ..policy.memory import limit_gpu_memory
 from ..ranks.coordinator import RankCoordinator
 from ..ranks.launch import single_process_error
 from ..recipe import Recipe
@@ -36,7 +33,6 @@ from ..records import OrderKind
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
-from ..run.resources import ResourceLimits
 from ..tasks.suite import TaskSuite
 from ..trainer.startup import take_later_commits
 from ..trainer.trainer import Trainer
@@ -160,7 +156,7 @@ class _OwnerNode:
 
         workers = () if run.state.ended and amendment is None else self.workers
         worker_options = _local_worker_options(self.compute, options, len(workers))
-        worker_caps = await self.compute(_divide_memory, run, context, self.machine)
+        worker_caps = self.machine.worker_limits(context.policy.shape, context.workload)
         options_by_kind = {
             WorkerKind.HONEST: replace(worker_options, caps=worker_caps),
             WorkerKind.WRONG_WEIGHTS: replace(worker_options, device="cpu"),  # It holds the weights twice.
@@ -280,17 +276,6 @@ def _prepare_context(
     return TrainingContext.prepare(
         suite, run.manifest.model, run.shards, compute.device, coordinator, machine.plan_trainer
     )
-
-
-def _divide_memory(run: Run, context: TrainingContext, machine: SharedMachine) -> ResourceLimits:
-    """Hold the trainer to its part of a CUDA GPU, and return the limits for each local worker."""
-    policy = context.policy
-    sizes = policy.shape, Workload.of(run.state.recipe, policy.shape)
-    trainer_part = machine.trainer_part(*sizes)
-    # CUDA's allocator keeps what it has once used. Under a limit, it gives that back rather than fail.
-    if machine.workers and trainer_part.kind == "cuda" and LeastNeed(trainer_part, *sizes).fits:
-        limit_gpu_memory(policy.device, trainer_part.capacity)
-    return machine.worker_limits(*sizes)
 
 
 def _local_worker_options(compute: Compute, options: Options, workers: int) -> Options:

@@ -61,6 +61,9 @@ class BatchLimits:
         if not shares_prompts:
             return min(self.cache_tokens // (capacity.prompt_tokens + capacity.row_tokens), self.rows)
         for_prompts = max(capacity.prompts * capacity.prompt_tokens, int(PROMPT_SHARE * self.cache_tokens))
+        if capacity.prompts == 1 and capacity.prompt_tokens > self.cache_tokens:
+            # No batch can hold this prompt within the budget. Its rows share it, rather than repeat it.
+            for_prompts = self.cache_tokens // 2
         return min(max(self.cache_tokens - for_prompts, 0) // capacity.row_tokens, self.rows)
 
 

@@ -4,7 +4,6 @@ import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 
 import torch
 
@@ -119,13 +118,14 @@ class TransformersEngine(Engine):
             rows, policy.plan.cache_bytes // bytes_per_token, policy.plan.passes.prefill_tokens
         )
 
-    def _new_decoder(self) -> Decoder:
+    def _new_decoder(self, *, is_retry: bool = False) -> Decoder:
+        """Start a batch's decoder. Choosing its class runs the model, which gets two tries for memory."""
         try:
-            with suppress(torch.OutOfMemoryError):  # The first use runs the model, and gets a second try.
-                return self.decoder(self._policy)
             return self.decoder(self._policy)
         except Exception as error:
-            raise _generation_error(error) from None
+            if is_retry or not is_out_of_memory(error):
+                raise _generation_error(error) from None
+        return self._new_decoder(is_retry=True)
 
     def _step(self, batch: DecodeBatch, queue: "_RequestQueue") -> list[tuple[Request, Completion]] | None:
         """Run one decode step, and return the rows that finished.

@@ -199,17 +199,9 @@ class Packer:
                 budget = max(budget, NO_GRAD_PACK_TOKENS)
         for tree in self._build_trees(sequences, budget):
             is_far_over_budget = len(tree.nodes) > 2 * budget
-            lacks_memory = self._oom_count > 0 or not self._activations_fit(len(tree.nodes))
+            has_room = self.policy.plan.keeps_activations(self.policy.shape, len(tree.nodes))
+            lacks_memory = self._oom_count > 0 or not has_room
             yield tree, recompute or is_far_over_budget or lacks_memory
-
-    def _activations_fit(self, tokens: int) -> bool:
-        """Return whether the memory plan has room for all layers' activations of so many tokens."""
-        room = self.policy.plan.activation_bytes
-        shape = self.policy.shape
-        return (
-            room is None
-            or torch.float32.itemsize * tokens * shape.layers * shape.activations_per_token <= room
-        )
 
     def _build_trees(self, sequences: Sequence[TokenSequence], budget: int) -> Iterator[_PrefixTree]:
         """Add the sequences to a tree in order, and start a new tree whenever the next would not fit."""

@@ -29,7 +29,7 @@ ADDRESS_NOTICE = "The run's peers will see this machine's IP address."
 
 _MEMORY_PER_THREAD = 64 * MIB
 _SPARE_MEMORY = 2 * GIB
-"""What a worker may take beyond its plan, for longer prompts and for memory that it maps and does not use."""
+"""What a worker may take beyond its plan, for patches and for memory that it maps and does not use."""
 _SECONDS_PER_DAY = 86_400
 
 
@@ -49,7 +49,7 @@ class WorkerResources:
         """Measure the model and the machine, on the model thread. Raises NodeError for an unknown model."""
         shape = model_shape(run.manifest.model)
         machine = Machine.of(compute.device, options.caps)
-        return cls(run, compute, options, machine, shape, Workload.of(run.state.recipe, shape))
+        return cls(run, compute, options, machine, shape, Workload.of_run(run, shape))
 
     @property
     def plan(self) -> MemoryPlan:
@@ -61,11 +61,17 @@ class WorkerResources:
         """The bytes that the worker may use beyond what its libraries take."""
         plan = self.plan
         footprint = self.machine.footprints(self.shape, self.workload).worker(plan)
+        # A later prompt or an amendment may bring any length that the model's context allows.
+        longest = replace(self.workload, prompt_tokens=self.shape.context, completion_tokens=1)
+        for_longest = (
+            self.machine.footprints(self.shape, longest).worker(replace(plan, cache_bytes=0)).working
+        )
         if self.machine.kind != "cpu":
             return self.machine.need(footprint)
         # Loading the model from the hub's cache maps its files.
         loading = self.run.manifest.model.weights.size
-        most = footprint.weights + max(footprint.working, plan.cache_bytes, loading) + footprint.host
+        most = footprint.weights + max(footprint.working, loading, min(for_longest, self.machine.host // 2))
+        most = max(most, footprint.weights + plan.cache_bytes)
         most += _SPARE_MEMORY + self.compute.threads * _MEMORY_PER_THREAD
         cap = self.options.caps.memory
         return most if cap is None else min(most, cap - LIBRARY_MEMORY)

@@ -15,6 +15,8 @@ from ..policy.compact import CONVERTED_VALUES
 from ..policy.memory_plan import CPU_MAX_ROWS, GPU_MAX_ROWS, KEPT_CHUNKS, MemoryPlan
 from ..policy.shape import ModelShape
 from ..recipe import Recipe
+from ..records import unpack_ids
+from ..run.folder import Run
 from ..tasks.max_tokens import PREFERRED_MAX_TOKENS
 
 ASSUMED_PROMPT_TOKENS = 512
@@ -61,6 +63,12 @@ class Workload:
             needs_reference=settings.loss.kl > 0,
             allows_bfloat16=settings.verification.numerics == "bf16",
         )
+
+    @classmethod
+    def of_run(cls, run: Run, shape: ModelShape) -> Self:
+        """Read a run's recipe. A worker has no tasks, so it goes by the prompts of the manifest's probe."""
+        prompts = (unpack_ids(row.prompt) for job in run.manifest.probe.jobs for row in job.rows)
+        return cls.of(run.state.recipe, shape, max([ASSUMED_PROMPT_TOKENS, *map(len, prompts)]))
 
     @property
     def group_tokens(self) -> int:
@@ -170,11 +178,10 @@ class Footprints:
         shape = self.shape
         budget = self.workload.pack_tokens or plan.passes.pack_tokens
         tokens = self._pack_tokens(budget, self.workload.groups_per_step)
-        layer = _FLOAT32 * tokens * shape.activations_per_token
-        all_layers = shape.layers * layer
-        fits = plan.activation_bytes is None or all_layers <= plan.activation_bytes
-        if fits and tokens <= 2 * budget and not self.workload.always_checkpoints:
-            kept = all_layers
+        layer = shape.layer_activation_bytes(tokens)
+        is_checkpointed = self.workload.always_checkpoints or tokens > 2 * budget
+        if plan.keeps_activations(shape, tokens) and not is_checkpointed:
+            kept = shape.layers * layer
             layer_backward = layer // 2
         else:
             kept = _FLOAT32 * tokens * (shape.layers + 3) * shape.hidden

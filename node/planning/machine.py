@@ -46,10 +46,9 @@ class Machine:
         host = total_memory()
         gpu = free_gpu_memory(device)
         kind = device.type if device.type in ("cpu", "cuda") else "mps"
-        ceilings: dict[str, int | None] = {}
+        ceilings = {"the trainer leaves": caps.memory_share}
         if kind != "cuda":
             ceilings |= {"this machine has": host, "--max-memory allows": caps.memory}
-            ceilings |= {"the trainer leaves": caps.memory_share}
         if gpu is not None:
             ceilings |= {"the GPU has": gpu, "--max-gpu-memory allows": caps.gpu_memory}
         capacity, limit = min((size, what) for what, size in ceilings.items() if size is not None)
@@ -147,5 +146,5 @@ def build_for_inference(run: Run, device: torch.device) -> Policy:
     """Build a run's policy for verifying in float32, fitted to this machine."""
     model = run.manifest.model
     shape = model_shape(model)
-    plan = Machine.of(device).plan_inference(shape, Workload.of(run.state.recipe, shape))
+    plan = Machine.of(device).plan_inference(shape, Workload.of_run(run, shape))
     return build_policy(model, device, plan=plan)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..policy.shape import ModelShape
 from ..recipe import Lora
@@ -11,6 +12,13 @@ from .machine import Machine
 
 _LEAST_USEFUL_COMPLETION = 256
 _SHRINK_FACTOR = 0.95
+
+
+class Sizes(NamedTuple):
+    """Bytes of a machine's capacity, and of its host memory. Without CUDA, they are the same."""
+
+    device: int
+    host: int
 
 
 @dataclass(frozen=True)
@@ -24,8 +32,8 @@ class LeastNeed:
     workers: int = 0
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        """The bytes that they take of the machine's capacity, and of its host memory."""
+    def sizes(self) -> Sizes:
+        """The bytes that they take."""
         machine = self.machine
         run = self.shape, self.workload
         footprints = machine.footprints(*run)
@@ -33,7 +41,7 @@ class LeastNeed:
         trainer = next(filter(machine.fits, reversed(trainer_options)), trainer_options[-1])
         worker = footprints.worker(machine.worker_options(*run)[-1])
         processes = [trainer] * self.trainers + [worker] * self.workers
-        return sum(map(machine.need, processes)), sum(map(machine.host_need, processes))
+        return Sizes(sum(map(machine.need, processes)), sum(map(machine.host_need, processes)))
 
     @property
     def fits(self) -> bool:
@@ -54,7 +62,9 @@ class LeastNeed:
             sizes = f"{format_amount(host_need)} of host memory, and there is {format_amount(machine.host)}"
         if self.trainers != 1:
             return f"The run takes at least {sizes}."
-        with_workers = f" with {self.workers} local worker(s)" if self.workers else ""
+        with_workers = {0: "", 1: " with a local worker"}.get(
+            self.workers, f" with {self.workers} local workers"
+        )
         return f"A trainer{with_workers} takes at least {sizes}."
 
     def shortfall(self) -> str:
@@ -79,20 +89,20 @@ class LeastNeed:
         shape = self.shape
         alone = replace(self, workers=0)
         if self.workers and alone.fits:
-            yield "--workers 0, with workers on other machines"
+            yield "--workers 0 and workers on other machines"
         if not shape.adapter:
             with_lora = replace(shape, adapter=_default_adapter_size(shape))
             if replace(self, shape=with_lora).fits:
                 yield "a [lora] section"
             elif replace(alone, shape=with_lora).fits:
-                yield "a [lora] section, with --workers 0"
+                yield "a [lora] section and --workers 0"
         if tokens := self._completion_that_fits():
             yield f"sampling.max_tokens = {tokens}"
         if self._fits_on_cpu:
-            yield "--device cpu, which is far slower"
+            yield "--device cpu (far slower)"
         if weights := self._model_that_fits():
             yield f"a model of about {_format_weights(weights)} weights or fewer"
-        yield "a machine with more memory, or torchrun over several"
+        yield "more memory, or several GPUs under torchrun"
 
     def _completion_that_fits(self) -> int | None:
         tokens = self.workload.completion_tokens

@@ -38,12 +38,11 @@ class SharedMachine:
         return replace(self.limited, capacity=min(left, self.limited.capacity))
 
     def worker_limits(self, shape: ModelShape, workload: Workload) -> ResourceLimits:
-        """Return the limits that hold a local worker to its part."""
+        """Return what tells a local worker its part."""
         size = self.worker_bytes(shape, workload)
-        if self.whole.kind == "cuda":
-            return ResourceLimits(gpu_memory=size)
-        # A child process inherits the trainer's --max-memory.
-        return ResourceLimits(memory_share=min(size, self.limited.capacity))
+        if self.whole.kind != "cuda":
+            size = min(size, self.limited.capacity)  # A child process inherits the trainer's --max-memory.
+        return ResourceLimits(memory_share=size or None)
 
     def worker_bytes(self, shape: ModelShape, workload: Workload) -> int:
         """Return each local worker's part.
@@ -55,16 +54,18 @@ class SharedMachine:
             return 0
         machine = self.whole
         footprints = machine.footprints(shape, workload)
-        worker_needs = [
-            machine.need(footprints.worker(plan)) for plan in machine.worker_options(shape, workload)
-        ]
-        trainer_needs = [
-            machine.need(footprints.trainer(plan).sharded(self.ranks))
-            for plan in machine.trainer_options(shape, workload)
-        ]
-        if self.ranks > 1:  # Ranks have only the fastest plan.
-            del trainer_needs[1:]
-        *_, for_group, for_one_row = (self.workers * need for need in worker_needs)
-        part = max(min(for_group, machine.capacity - trainer_needs[-1]), for_one_row)
-        part += max(machine.capacity - part - trainer_needs[0], 0) // 2
-        return max(part, machine.capacity - self.limited.capacity) // self.workers
+
+        def workers_need(plan: MemoryPlan) -> int:
+            return self.workers * machine.need(footprints.worker(plan))
+
+        def left_by_trainer(plan: MemoryPlan) -> int:
+            return machine.capacity - machine.need(footprints.trainer(plan).sharded(self.ranks))
+
+        *_, for_a_group, for_one_row = machine.worker_options(shape, workload)
+        trainer_plans = machine.trainer_options(shape, workload)
+        fastest = trainer_plans[0]
+        thriftiest = trainer_plans[-1]
+        part = max(min(workers_need(for_a_group), left_by_trainer(thriftiest)), workers_need(for_one_row))
+        part += max(left_by_trainer(fastest) - part, 0) // 2
+        left_by_limit = machine.capacity - self.limited.capacity
+        return max(part, left_by_limit) // self.workers

@@ -57,7 +57,9 @@ def export(home: Path, out: Path, step: int | Literal["best"] | None = None, *, 
 
 def _write_export(run: Run, version: int, folder: Path, adapter: bool) -> None:
     facts = run.manifest.model
-    policy = Versions(build_policy(facts, torch.device("cpu")), run).checkout_verified(version)
+    is_merged = facts.adapter is not None and not adapter
+    dtype = torch.float32 if is_merged else torch.bfloat16
+    policy = Versions(build_policy(facts, torch.device("cpu"), dtype), run).checkout_verified(version)
     unpack_tokenizer(run.shards.read(facts.tokenizer), folder)
     if adapter:
         _write_adapter(policy, facts, folder)

@@ -122,12 +122,15 @@ def read_shape(model: ModelSettings, lora: LoraSettings | None, relative_to: Pat
     with _reading_model(model.name, model.revision, locate(model.name, relative_to)) as source:
         _refuse_adapter(source, model.revision)
         config = AutoConfig.from_pretrained(source, revision=model.revision, trust_remote_code=False)
+        _refuse_quantized(source, config)
         with torch.device("meta"):
             built = _instantiate(_published_config(config), None)
-    if lora:
-        saved = SavedAdapter.read(lora.init, relative_to) if lora.init else None
-        with torch.device("meta"):
-            adapter.attach(built, _adapter_settings(lora, saved, built))
+        base_shape = ModelShape.of(built)
+    if not lora:
+        return base_shape
+    saved = SavedAdapter.read(lora.init, relative_to) if lora.init else None
+    with torch.device("meta"):
+        adapter.attach(built, _adapter_settings(lora, saved, built))
     return ModelShape.of(built)
 
 
@@ -227,6 +230,8 @@ def _cached_snapshot(facts: ModelInfo) -> str:
 @contextmanager
 def _reading_model(name: str, revision: str | None, folder: Path) -> Iterator[str]:
     """Give the folder or the hub id to read a run file's model from, and explain any error in the block."""
+    if name.startswith((".", "/", "~")) and not folder.is_dir():
+        raise NodeError(f'model.name: "{name}" cannot be loaded, since there is no folder {folder}.')
     if revision and folder.is_dir():
         raise NodeError(f'model.revision is for a model on the hub, and "{name}" is a folder. Remove it.')
     try:
@@ -264,6 +269,11 @@ def _refuse_adapter(source: str, revision: str | None) -> None:
         )
 
 
+def _refuse_quantized(source: str, config: PreTrainedConfig) -> None:
+    if getattr(config, "quantization_config", None):
+        raise NodeError(f"model.name: {source} is quantized. Name the model that it was made from.")
+
+
 def _read_pretrained(source: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> Policy:
     """Load a model with `from_pretrained`. Refuse an adapter, a quantized model and an incomplete one."""
     _refuse_adapter(source, options.get("revision"))
@@ -278,8 +288,7 @@ def _read_pretrained(source: str, dtype: torch.dtype = torch.bfloat16, **options
     model, loading_info = loaded
     if missing := sorted(loading_info["missing_keys"]):
         raise NodeError(f"model.name: {source} lacks {len(missing)} of its tensors, such as {missing[0]}.")
-    if getattr(model.config, "quantization_config", None):
-        raise NodeError(f"model.name: {source} is quantized. Name the model that it was made from.")
+    _refuse_quantized(source, model.config)
     return Policy(model)
 
 

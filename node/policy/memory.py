@@ -10,6 +10,7 @@ import torch
 CUDA_CONTEXT = 400 << 20
 """The GPU memory that CUDA takes for each process, beside its tensors."""
 
+_USABLE_SHARE = 0.9
 _PROC_STATUS = Path("/proc/self/status")
 _OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "bad_alloc", "Invalid buffer size")
 
@@ -39,19 +40,20 @@ def gpu_memory(device: torch.device) -> int | None:
 
 
 def free_gpu_memory(device: torch.device) -> int | None:
-    """Return the GPU memory that other programs, such as a desktop, leave to this one. None for the CPU."""
+    """Return the GPU memory that a node may plan for, or None for the CPU.
+
+    A share of a CUDA card is always left to other programs. So a desktop's small changes do not change the
+    node's plan, and with it the rounding, from one start to the next.
+    """
     if device.type != "cuda":
         return gpu_memory(device)
-    free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) + CUDA_CONTEXT
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free + torch.cuda.memory_reserved(device) + CUDA_CONTEXT, int(_USABLE_SHARE * total))
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Make MPS drop its freed buffers, and the graph that it keeps for each shape that it has met.
-
-    CUDA reuses its buffers, and keeps no graphs.
-    """
-    if device.type not in ("cpu", "cuda"):
+    """Give a GPU's freed buffers back, for other processes. MPS also drops its graph for each shape."""
+    if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
 

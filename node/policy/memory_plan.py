@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..run.resources import GIB
+from .shape import ModelShape
 
 CPU_MAX_ROWS = 64
 GPU_MAX_ROWS = 256
@@ -33,7 +34,7 @@ LARGE_GPU_PASSES = PassSizes(pack_tokens=4096, prefill_tokens=4096, chunk_logits
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The choices that trade a policy's memory against its speed. None of them changes what is learned."""
+    """The choices that trade a policy's memory against its speed. They change results only by rounding."""
 
     compact: bool = False
     """Whether the weights are stored in bfloat16 even while they compute in float32."""
@@ -44,6 +45,11 @@ class MemoryPlan:
     """The budget of an engine's KV cache."""
     activation_bytes: int | None = None
     """A training pass whose activations would take more than this uses gradient checkpointing."""
+
+    def keeps_activations(self, shape: ModelShape, tokens: int) -> bool:
+        """Return whether there is room to train on so many tokens without gradient checkpointing."""
+        all_layers = shape.layers * shape.layer_activation_bytes(tokens)
+        return self.activation_bytes is None or all_layers <= self.activation_bytes
 
     @property
     def choices(self) -> list[str]:

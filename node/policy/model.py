@@ -16,7 +16,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...swarm.wire import derive
-from ..recipe import MAX_SEQUENCE
 from ..records import Job, unpack_ids
 from . import adapter
 from .bfloat16 import fast_cpu_bfloat16
@@ -77,12 +76,7 @@ class Policy:
     @property
     def max_sequence_length(self) -> int:
         """The longest sequence that the run may use, in tokens."""
-        limits = [MAX_SEQUENCE, getattr(self.config, "max_position_embeddings", None)]
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length the position encoding depends on the batch, so no proof could be verified.
-            limits.append(rope.get("original_max_position_embeddings"))
-        return min(limit for limit in limits if limit and limit > 0)
+        return self.shape.context
 
     @property
     def attention_windows(self) -> set[int]:

@@ -10,6 +10,7 @@ from ..recipe import MAX_SEQUENCE
 from . import adapter
 
 _EXPERTS_PER_TOKEN_SETTINGS = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+_MAX_SIZE = 1 << 24
 _LAYER_TYPES_WITHOUT_CACHE = ("linear_attention", "conv", "mamba")
 
 
@@ -23,6 +24,7 @@ class ModelShape:
     largest_tensor: int
     vocabulary: int
     context: int
+    """The longest sequence that a run may use."""
     layers: int
     cached_layers: int
     """How many of the layers keep keys and values."""
@@ -47,7 +49,7 @@ class ModelShape:
         layers = _first_size(config, "num_hidden_layers") or 1
         layer_types = getattr(config, "layer_types", None) or ()
         heads = _first_size(config, "num_attention_heads") or 1
-        head_width = _first_size(config, "head_dim") or hidden // heads
+        head_width = _first_size(config, "head_dim") or max(hidden // heads, 1)
         experts_per_token = _first_size(config, *_EXPERTS_PER_TOKEN_SETTINGS)
         mlp_width = _first_size(config, "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
         if experts_per_token:
@@ -57,7 +59,7 @@ class ModelShape:
             adapter=adapter_size,
             largest_tensor=max(sizes),
             vocabulary=config.vocab_size,
-            context=min(_first_size(config, "max_position_embeddings") or MAX_SEQUENCE, MAX_SEQUENCE),
+            context=_context_length(config),
             layers=layers,
             cached_layers=max(layers - sum(kind in _LAYER_TYPES_WITHOUT_CACHE for kind in layer_types), 1),
             hidden=hidden,
@@ -85,14 +87,32 @@ class ModelShape:
         """The keys and values of one token, over all layers."""
         return 2 * self.cached_layers * self.key_width
 
-    @property
-    def activations_per_token(self) -> int:
-        """What one layer keeps of one token for the backward pass."""
+    def layer_activation_bytes(self, tokens: int) -> int:
+        """Return what one layer keeps of so many tokens for the backward pass, in float32."""
         routed = 3 * self.experts_per_token * self.hidden
-        return 6 * self.hidden + 4 * (self.query_width + self.key_width + self.mlp_width) + routed
+        values = 6 * self.hidden + 4 * (self.query_width + self.key_width + self.mlp_width) + routed
+        return 4 * tokens * values
 
 
 def _first_size(config: Any, *names: str) -> int:
-    """Return the first of these settings that is a positive integer, or else 0."""
-    sizes = (getattr(config, name, None) for name in names)
-    return next((size for size in sizes if isinstance(size, int) and size > 0), 0)
+    """Return the first of these settings that is a plausible size, or else 0.
+
+    The config may be untrusted, and a setting that its architecture ignores may hold anything.
+    """
+    for name in names:
+        differs_by_layer = name in (getattr(config, "per_layer_attributes", None) or ())
+        values = [
+            getattr(part, name, None) for part in (config.per_layer_config if differs_by_layer else [config])
+        ]
+        if sizes := [value for value in values if isinstance(value, int) and 0 < value <= _MAX_SIZE]:
+            return max(sizes)
+    return 0
+
+
+def _context_length(config: Any) -> int:
+    limits = [MAX_SEQUENCE, _first_size(config, "max_position_embeddings")]
+    rope: Any = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the position encoding depends on the batch, so no proof could be verified.
+        limits.append(rope.get("original_max_position_embeddings"))
+    return min(limit for limit in limits if limit and limit > 0)

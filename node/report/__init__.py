@@ -11,6 +11,7 @@ Start with `status`, which is a run as its ledger shows it, and `activity`, whic
 | `activity` | what this node is doing, and its messages for the user |
 | `notices` | what is blocking a trainer, for `rollswarm status` |
 | `live` | what trainers and learners report about themselves and their workers |
+| `estimate_result` | the result of `rollswarm estimate` |
 | `check_result` | the result of `rollswarm check` |
 | `eval_result` | the result of `rollswarm eval`, with confidence intervals |
 | `format` | formats steps, sizes and tables as text |

@@ -27,8 +27,8 @@ class RoleEstimate:
     """The host memory that goes with `gpu_memory`."""
     cpu_memory: int
     """The memory without a GPU."""
-    memory_here: int
-    """What it takes on this machine's device, with the fastest choices that fit there."""
+    memory_here: int | None
+    """What it takes on this machine's device, with the fastest choices that fit. None if none does."""
     disk: int
     first_download: int
     download_per_step: int
@@ -56,7 +56,10 @@ class EstimateResult:
         adapter = f", and an adapter of {self.adapter_weights:,}" if self.adapter_weights else ""
         table = [["", *(role.role for role in self.roles)]]
         for field, label in _ROWS.items():
-            table.append([label, *(format_amount(getattr(role, field)) for role in self.roles)])
+            sizes = [getattr(role, field) for role in self.roles]
+            table.append(
+                [label, *("does not fit" if size is None else format_amount(size) for size in sizes)]
+            )
         verdict = self.shortfall or f"It fits{', with ' if self.choices else ''}{' and '.join(self.choices)}."
         return "\n".join(
             [

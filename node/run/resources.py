@@ -39,7 +39,7 @@ class ResourceLimits:
     disk: int | None = None
     upload: int | None = None
     memory_share: int | None = None
-    """The host memory that a trainer leaves to this local worker. It is planned for, and not enforced."""
+    """A local worker's part of its device's memory. It plans for that, but a long prompt may take more."""
 
 
 @dataclass(frozen=True)

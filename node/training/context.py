@@ -1,6 +1,7 @@
 """A model that is ready to be trained on a task suite, and the measurement of its honest errors."""
 
 import datetime
+import itertools
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,8 +12,9 @@ import torch
 from ...swarm.broadcast.store import ShardStore
 from ...verify import Evidence, Tolerance, calibrate
 from ..config.settings import Settings
+from ..lifecycle import keep_less_freed_memory
 from ..optim.backend import Backend, SingleDevice
-from ..planning.footprint import Workload
+from ..planning.footprint import ASSUMED_PROMPT_TOKENS, Workload
 from ..planning.machine import Machine, Planner
 from ..policy.compute import Compute
 from ..policy.loading import build_policy, import_model, load_initial_weights, model_shape, quiet_libraries
@@ -57,6 +59,8 @@ class TrainingContext:
     tokenizer: Any
     date: datetime.date
     """The date that chat templates are given. It is the manifest's, so that prompts never change."""
+    workload: Workload
+    """What memory is planned for, by the longest of the first few prompts."""
 
     @classmethod
     def prepare(
@@ -74,23 +78,27 @@ class TrainingContext:
         machine, by default as a trainer that has the machine to itself.
         """
         tokenizer = load_tokenizer(shards.read(model.tokenizer), model.config)
-        if coordinator is None:
-            shape = model_shape(model)
-            plan = (planner or Machine.of(device).plan_trainer)(shape, Workload.of(suite.settings, shape))
-            backend = SingleDevice(build_policy(model, device, plan=plan))
-        else:
-            backend = ShardedBackend(model, coordinator)
+        shape = model_shape(model)
         date = datetime.date.fromisoformat(model.date)
         prompts = Prompts(
             tokenizer,
             suite.settings.tasks,
-            backend.policy.max_sequence_length,
+            shape.context,
             suite.settings.sampling.max_tokens,
             date,
             suite.episode_runner.tools,
         )
         prompts.check(suite.source.listed)
-        return cls(suite, backend, prompts, tokenizer, date)
+        lengths = [len(prompts.encode(task)) for task in itertools.islice(suite.source.listed, PROMPTS)]
+        workload = Workload.of(suite.settings, shape, max([ASSUMED_PROMPT_TOKENS, *lengths]))
+        if coordinator is None:
+            plan = (planner or Machine.of(device).plan_trainer)(shape, workload)
+            if plan.compact:
+                keep_less_freed_memory()
+            backend = SingleDevice(build_policy(model, device, plan=plan))
+        else:
+            backend = ShardedBackend(model, coordinator)
+        return cls(suite, backend, prompts, tokenizer, date, workload)
 
     @property
     def policy(self) -> Policy:

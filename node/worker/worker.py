@@ -58,7 +58,9 @@ class EngineConfig:
         gpus = options.tensor_parallel
         may_fall_back = options.engine == "auto" and gpus == 1
         if should_use_vllm(options.engine, device, gpus):
-            vllm_config = VllmConfig(device, home / "vllm", gpus, options.caps.gpu_memory)
+            vllm_config = VllmConfig(
+                device, home / "vllm", gpus, options.caps.gpu_memory or options.caps.memory_share
+            )
             return cls(vllm_config=vllm_config, may_fall_back=may_fall_back)
         return cls(uses_mlx=should_use_mlx(options.engine, device), may_fall_back=may_fall_back)
 

@@ -61,7 +61,7 @@ class MlxEngine(TransformersEngine):
         self._weights = None
         release_freed_buffers()
 
-    def _new_decoder(self) -> Decoder:
+    def _new_decoder(self, *, is_retry: bool = False) -> Decoder:
         try:
             weights = self._weights = self._weights or _start_mlx()
             from .decoder import MlxDecoder

@@ -42,7 +42,7 @@ class MemoryBudget:
     @classmethod
     def of(cls, shape: ModelShape, dtype: torch.dtype, rows: int, gpus: int, allowance: int) -> Self:
         """Divide `allowance` for a model that generates `rows` completions at once, split over `gpus`."""
-        activations = STEP_TOKENS * shape.activations_per_token * dtype.itemsize
+        activations = shape.layer_activation_bytes(STEP_TOKENS) * dtype.itemsize // torch.float32.itemsize
         logits = _LOGIT_COPIES * rows * shape.vocabulary * torch.float32.itemsize
         reload = int(_RELOAD_FACTOR * shape.largest_tensor * dtype.itemsize / gpus)
         graphs = _GRAPH_BYTES_PER_LAYER * shape.layers

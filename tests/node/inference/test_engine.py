@@ -135,8 +135,8 @@ def test_long_rows_and_long_prompts_make_a_smaller_batch():
     engine.generate([models.job([first] * 8, rows=1, limit=2) for first in range(6)])
     assert max(passes) == 24
     passes.clear()
-    engine.generate([models.job([0] * 30, limit=1)])
-    assert passes == [30]
+    engine.generate([models.job([0] * 40, limit=1)])
+    assert passes == [40]
 
 
 def test_the_model_is_as_it_was_found_at_each_yield_and_after_a_failure():

@@ -4,8 +4,10 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from kit import shapes
+from kit.reference_trainer import ReferenceTrainer
 from kit.runs import write_run
 from rollswarm.node import NodeError
 from rollswarm.node.commands import demo
@@ -20,6 +22,7 @@ from rollswarm.node.planning.footprint import Workload
 from rollswarm.node.planning.machine import Machine
 from rollswarm.node.planning.refusal import LeastNeed
 from rollswarm.node.planning.sharing import SharedMachine
+from rollswarm.node.policy.shape import ModelShape
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.run.resources import ResourceLimits
 
@@ -87,7 +90,7 @@ def test_a_trainer_and_its_local_workers_each_fit_their_part_of_a_card(gigabytes
     sizes = shape_of("Qwen3-4B", True), LONG
     shared = SharedMachine(card(gigabytes), card(gigabytes), workers)
     trainer = shared.trainer_part(*sizes)
-    worker = replace(trainer, capacity=shared.worker_limits(*sizes).gpu_memory)
+    worker = replace(trainer, capacity=shared.worker_limits(*sizes).memory_share)
     assert trainer.capacity + workers * worker.capacity <= gigabytes * GB
     assert trainer.fits(trainer.footprints(*sizes).trainer(shared.plan_trainer(*sizes)))
     assert worker.fits(worker.footprints(*sizes).worker(worker.plan_worker(*sizes)))
@@ -95,13 +98,13 @@ def test_a_trainer_and_its_local_workers_each_fit_their_part_of_a_card(gigabytes
 
 def test_local_workers_get_what_a_limit_on_the_trainer_leaves():
     shared = SharedMachine(card(80), card(20), workers=2)
-    assert shared.worker_limits(shape_of("Qwen3-4B", True), LONG).gpu_memory == 30 * GB
+    assert shared.worker_limits(shape_of("Qwen3-4B", True), LONG).memory_share == 30 * GB
 
 
 def test_a_refusal_names_only_changes_that_would_fit():
     need = LeastNeed(card(16), shape_of("Qwen3-4B", False), LONG, workers=1)
     text = need.shortfall()
-    assert "the GPU has 16.0 GB" in text and "a [lora] section, with --workers 0" in text
+    assert "the GPU has 16.0 GB" in text and "a [lora] section and --workers 0" in text
     assert "max_tokens" not in text and "other machines" not in text
     assert 0.6 < float(re.search(r"about ([\d.]+)B", text)[1]) < 1.7
 
@@ -129,7 +132,7 @@ def config_alone(tmp_path, monkeypatch):
 
 
 async def test_train_and_check_refuse_before_they_read_weights_or_tasks(config_alone, tmp_path):
-    refusal = r"A trainer takes at least .* this machine has 16\.0 GB.* a model of about"
+    refusal = r"A trainer .*takes at least .* this machine has 16\.0 GB.* a model of about"
     with pytest.raises(NodeError, match=refusal):
         await train(
             read_settings(config_alone), tmp_path, tmp_path / "run", Options(device="cpu"), Activity()
@@ -167,3 +170,41 @@ async def test_the_demo_leaves_a_gpu_that_is_too_small_unless_it_was_named(
     monkeypatch.setattr(demo, "_read_result", lambda folder: None)
     await demo.run_joint_demo(tmp_path, 1, Options(device=named), Activity())
     assert devices == [chosen]
+
+
+@pytest.mark.parametrize(
+    ("changes", "prompt_tokens", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, None, "is quantized"),
+        ({"max_position_embeddings": 2048}, None, "exceed the model's context of 2,048"),
+        ({}, 31_000, "Prompts of 31,000 tokens and"),
+    ],
+)
+def test_an_estimate_refuses_a_run_that_could_not_start(
+    config_alone, tmp_path, changes, prompt_tokens, cause
+):
+    shapes.config_of("Qwen3-0.6B", **changes).save_pretrained(tmp_path / "model")
+    with pytest.raises(NodeError, match=cause):
+        estimate_run(read_settings(config_alone), tmp_path, CPU, prompt_tokens)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("gemma4_text", {}),  # Its layers have heads of different widths.
+        ("mamba", {"num_attention_heads": 1000}),
+        ("gpt2", {"head_dim": 10**400, "num_experts_per_tok": 10**400}),
+    ],
+)
+def test_any_config_that_builds_has_a_plan(model_type, changes):
+    with torch.device("meta"):
+        shape = ModelShape.of(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **changes)))
+    assert card(80).plan_worker(shape, LONG).cache_bytes > 0
+    assert LeastNeed(card(0.5), shape, LONG).shortfall()
+
+
+def test_a_trainer_and_a_worker_plan_for_the_runs_own_long_prompts(tmp_path, model_folder):
+    run_file = write_run(tmp_path, model_folder, tasks={"system": "x" * 900})
+    machine = ReferenceTrainer(run_file, tmp_path / "home")
+    assert machine.context.workload.prompt_tokens > 900
+    assert Workload.of_run(machine.run, machine.context.policy.shape).prompt_tokens > 900
