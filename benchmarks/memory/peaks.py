@@ -6,6 +6,7 @@ process's highest resident set, with its libp2p daemon's, from its start to the 
 
 import json
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import psutil
 
 from benchmarks.common import heading, parser, row
 from kit.models import tiny_tokenizer
-from kit.nodes import Nodes, metrics, wait_for
+from kit.nodes import Nodes, metrics
 from kit.runs import write_run
 from kit.shapes import config_of, save_random_model
 
@@ -24,7 +25,7 @@ CASES = {
     "SmolLM2-135M": {},
 }
 """Each model's further sections of the run file."""
-PATIENCE = 7200
+POLL_SECONDS = 0.25
 REWARDS = """
 def low(completion_ids, **kwargs):
     return [-sum(ids) / len(ids) / 1e5 for ids in completion_ids]
@@ -69,12 +70,13 @@ def measure(name, folder, prompt_tokens, completion_tokens):
         estimate = json.loads(nodes.run("estimate", run_file, "--json", "--prompt-tokens", prompt_tokens))
         trainer = nodes.train(run_file, home := folder / "trainer")
         watchers = {"trainer": PeakWatcher(trainer)}
-        wait_for(
-            lambda: not watchers["trainer"].is_running() or (home / "invite").exists(), "an invite", PATIENCE
-        )
+        while watchers["trainer"].is_running() and not (home / "invite").exists():
+            time.sleep(POLL_SECONDS)
         worker = nodes.join(trainer.invite(home), folder / "worker")
         watchers["worker"] = PeakWatcher(worker)
-        wait_for(lambda: sum(watcher.is_running() for watcher in watchers.values()) == 0, "the end", PATIENCE)
+        while watchers["trainer"].is_running():
+            watchers["worker"].is_running()
+            time.sleep(POLL_SECONDS)
         trainer.ends()
         worker.ends()
     assert len({step["policy_hash"] for step in metrics(home)}) == 3, "both steps must have trained"

@@ -18,6 +18,7 @@ def _decoder(model_type, vocabulary, layers, hidden, mlp, heads, kv_heads, head_
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": head_dim,
+        "pad_token_id": None,  # Its random embedding would be zero, and the tiny tokenizer's BOS has that id.
         "tie_word_embeddings": tied,
         "max_position_embeddings": 32_768,
     }

@@ -12,6 +12,7 @@ from trl import GRPOConfig
 from kit import ROOT
 from rollswarm.node import NodeError
 from rollswarm.node.config.settings import parse_settings
+from rollswarm.node.tasks.max_tokens import PREFERRED_MAX_TOKENS
 
 PAGE = (ROOT / "docs" / "migrating.md").read_text()
 ROWS = [line[2:-2].split(" | ") for line in PAGE.splitlines() if line.startswith("| `")]
@@ -54,6 +55,7 @@ def test_the_defaults_that_differ_are_listed_as_they_are():
     twins = {name: ours().get(here.split("`")[1]) for name, verdict, here in VERDICTS if verdict == "same"}
     twins |= {name: ours()[here.strip("`")] for name, _, here in VERDICTS if here.strip("`") in ours()}
     twins["lr_scheduler_type"] = ours()["training.schedule"]
+    twins["max_completion_length"] = PREFERRED_MAX_TOKENS  # A new run's, where the model's context is long.
     unlike = {"max_steps", "save_steps", "eval_steps", "data_seed", "epsilon_high", "delta"}  # Unset in TRL.
     unlike |= {"gradient_checkpointing", "chat_template_kwargs"}
     differing = {name: (THEIRS[name], value) for name, value in twins.items() if THEIRS[name] != value}

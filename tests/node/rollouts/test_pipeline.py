@@ -22,6 +22,7 @@ def test_a_lone_worker_gets_each_step_whole_and_once(max_lag):
     assert worker.batches == [8] * (4 + max_lag) and pipeline.lease_table.pending_credit.take() == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 4])
 def test_groups_that_take_many_minutes_each_are_all_accepted_in_the_end(workers):
     pipeline = Pipeline([Worker(600, asks_for=1) for _ in range(workers)], groups=8)
