@@ -25,6 +25,7 @@ async def test_a_step_frees_a_failed_pass_before_the_next_and_its_proof_checks_b
     collections = []
     failures = [ProofFailed]
     held = []
+    compute = Compute("cpu", 1)
 
     async def collect(_round, defer_proofs):
         deferred = SimpleNamespace(workers=set(), logits_hook=None)
@@ -46,6 +47,7 @@ async def test_a_step_frees_a_failed_pass_before_the_next_and_its_proof_checks_b
         pass
 
     async def all_reduce(*_, int8):
+        await compute(lambda: None)  # The model thread lets go of a call's arguments after it has answered.
         held.append(("collections", sum(reference() is not None for reference in collections)))
 
     collector = MagicMock(
@@ -68,7 +70,7 @@ async def test_a_step_frees_a_failed_pass_before_the_next_and_its_proof_checks_b
         state_sync=MagicMock(),
         context=MagicMock(),
         updater=SimpleNamespace(compute_gradient=compute_gradient),
-        compute=Compute("cpu", 1),
+        compute=compute,
         clock=time.monotonic,
     )
     await runner.train_step(round_)
