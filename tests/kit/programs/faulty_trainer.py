@@ -72,7 +72,7 @@ hook(PromiseFile, "save", "accepting", lambda self, parent, kept: kept.value, af
 hook(Paxos, "receive", "signing", lambda self, sender, note, now: note.kind == "decided")
 hook(Ledger, "append", "committing", after=True)
 hook(updater.Updater, "move_to", "applying")
-hook(checkpoint, "save_file", "checkpointing", after=True)
+hook(checkpoint, "_hash_tensor", "checkpointing", after=True)
 
 if __name__ == "__main__":
     main()
