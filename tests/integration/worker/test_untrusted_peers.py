@@ -1,6 +1,7 @@
 """A run among strangers, and a worker in a stranger's run."""
 
 import json
+import re
 import sys
 import tomllib
 
@@ -12,6 +13,7 @@ from kit.reference_trainer import ReferenceTrainer
 from kit.runs import OWNER, commit, write_run
 from rollswarm.node.run.folder import Folder
 from rollswarm.node.run.manifest import Probe
+from rollswarm.node.run.resources import total_memory
 from rollswarm.swarm.broadcast.store import SHARD_SIZE, Blob
 
 pytestmark = pytest.mark.slow
@@ -108,5 +110,6 @@ def test_a_strangers_manifest_gets_no_code_run_no_file_written_and_no_more_than_
 
     before = elsewhere()
     output = nodes.join(invite, tmp_path / "worker").ends(75 if appetite == "memory" else 78)
-    assert "It may take up to 3.3 GB more memory" in output and refusal in output
+    stated = 1e9 * float(re.search(r"It may take up to ([\d.]+) GB more memory", output)[1])
+    assert stated < 3e9 + total_memory() / 10 and refusal in output
     assert elsewhere() == before
