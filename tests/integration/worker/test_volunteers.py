@@ -23,13 +23,13 @@ def findings(nodes, *arguments, status=0):
 
 def test_the_doctor_and_join_tell_whether_a_run_fits_before_any_download(nodes, tmp_path, model_folder):
     trainer = nodes.train(write_run(tmp_path / "run", model_folder), home := tmp_path / "trainer")
-    cramped = nodes.join(invite := trainer.invite(home), tmp_path / "cramped", "--max-memory", "1GB")
+    cramped = nodes.join(invite := trainer.invite(home), tmp_path / "cramped", "--max-memory", "0.8GB")
     found = findings(nodes, invite)
     assert {subject: verdict for subject, (verdict, _) in found.items()} == dict.fromkeys(
         ["device", "engine", "memory", "disk", "swarm", "run", "reach", "clock"], "ok"
     )
     assert all(words in found["run"][1] for words in ("memory", "of disk", "Each day it", "IP address"))
-    assert "--max-memory allows 1.0 GB" in cramped.ends(78)
+    assert "--max-memory allows 800.0 MB" in cramped.ends(78)
     assert not list(tmp_path.glob("cramped/runs/*/shards/*")) and not (tmp_path / "home").exists()
 
 
