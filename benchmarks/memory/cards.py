@@ -105,8 +105,7 @@ def shrunk_model(case, scale):
 
 
 def random_policy(built, plan, device):
-    in_adapter = set(adapter.lora_weights(built).values())
-    allocate(built, device, lambda weight: plan.compact and weight.ndim > 1 and weight not in in_adapter)
+    allocate(built, device, compact=plan.compact)
     for weight in built.parameters():
         compact.stored(weight).copy_(0.02 * torch.randn(weight.shape) + (weight.ndim == 1))
     policy = model.Policy(built, plan)

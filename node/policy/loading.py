@@ -172,14 +172,9 @@ def build_policy(
 ) -> Policy:
     """Build the policy that a manifest describes, to compute in `dtype`. Its weights are not yet loaded."""
     model = build_without_memory(facts)
-    adapter_weights = set(adapter.lora_weights(model).values())
     stores_bfloat16 = (plan is not None and plan.compact) or dtype == torch.bfloat16
     try:
-        allocate(
-            model,
-            device,
-            lambda weight: stores_bfloat16 and weight.ndim > 1 and weight not in adapter_weights,
-        )
+        allocate(model, device, compact=stores_bfloat16)
     except Exception as error:
         if not is_out_of_memory(error):
             raise

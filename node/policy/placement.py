@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from .adapter import lora_weights
 from .compact import CompactWeight, stored
 
 
@@ -30,11 +32,15 @@ def parameters_on_meta_device() -> Iterator[None]:
         yield
 
 
-def allocate(model: nn.Module, device: torch.device, is_compact: Callable[[Tensor], bool]) -> None:
-    """Give each parameter uninitialized memory on `device`, and move the buffers there."""
+def allocate(model: PreTrainedModel, device: torch.device, *, compact: bool) -> None:
+    """Give each parameter uninitialized memory on `device`, and move the buffers there.
+
+    With `compact`, every matrix but an adapter's is a compact weight.
+    """
+    adapter_weights = set(lora_weights(model).values())
 
     def allocate_one(parameter: Tensor) -> Tensor:
-        if is_compact(parameter):
+        if compact and parameter.ndim > 1 and parameter not in adapter_weights:
             return CompactWeight(torch.empty(parameter.shape, dtype=torch.bfloat16, device=device))
         return torch.empty_like(parameter, device=device)
 

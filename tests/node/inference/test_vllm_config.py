@@ -150,7 +150,7 @@ def test_linear_attention_runs_no_more_rows_than_the_cache_has_float32_states_fo
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_moe"])
 def test_vllm_gets_a_compact_policys_language_model_in_bfloat16(family, tmp_path):
     original = family_model(family)
-    allocate(model := family_model(family), torch.device("cpu"), lambda weight: weight.ndim > 1)
+    allocate(model := family_model(family), torch.device("cpu"), compact=True)
     policy = Policy(model)
     policy.load(Policy(original).serialize())
     language_model = LanguageModel(policy)
