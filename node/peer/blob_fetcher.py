@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -60,17 +60,18 @@ class BlobFetcher:
     ) -> None:
         """Make one attempt to get blobs. Raises Unreachable if it leaves shards missing.
 
-        `origins` are asked first. They are for a blob that is not committed yet, which only trainers hold.
+        `origins` have made a blob that only trainers may hold yet. The other trainers are asked beside them,
+        so that an origin which hangs holds nobody up.
         """
         connection = self._connection
         async with AsyncExitStack() as locks:
             for blob in dict.fromkeys(blobs):
                 await locks.enter_async_context(self._locks.setdefault(blob, asyncio.Lock()))
             if origins:
-                with suppress(Unreachable):
-                    await self._broadcast.fetch(blobs, set(origins) - {connection.network.id})
-            holders = connection.connected_trainers(self._run) if origins else connection.discovery.holders
-            await self._broadcast.fetch(blobs, holders, self._run.state.trainers, progress, wait)
+                holders = {*origins, *connection.connected_trainers(self._run)} - {connection.network.id}
+            else:
+                holders = connection.discovery.holders
+            await self._broadcast.fetch(blobs, holders, origins or self._run.state.trainers, progress, wait)
 
     async def with_repair(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do `work`. If it finds a shard missing or damaged, get that from peers and start it again."""

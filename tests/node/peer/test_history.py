@@ -1,6 +1,7 @@
 """Comparing ledgers with peers, waiting for shards, and folders that have lost files."""
 
 import asyncio
+import random
 import shutil
 import tarfile
 from contextlib import ExitStack
@@ -32,6 +33,9 @@ from rollswarm.node.run.state import Certificate
 from rollswarm.node.trainer.fork_check import ForkCheck
 from rollswarm.node.worker.lease_client import LeaseClient
 from rollswarm.node.worker.worker import EngineConfig, Worker
+from rollswarm.swarm.broadcast import seeder
+from rollswarm.swarm.broadcast.fetcher import Broadcast
+from rollswarm.swarm.broadcast.store import SHARD_SIZE
 from rollswarm.swarm.discovery.discovery import Discovery
 from rollswarm.swarm.errors import BadMessage, Refused
 from rollswarm.swarm.identity import Identity
@@ -261,6 +265,28 @@ async def test_a_restored_trainer_goes_by_a_workers_snapshot_only_if_it_has_the_
         theirs.snapshots.kept = (honest,)
         assert await VersionFetcher(trainer).fetch_version(0, 2)
         assert Versions(machine.context.policy, run).checkout(2).hash() == run.state.policy_hash
+
+
+@pytest.mark.parametrize("size", [100, 3 * SHARD_SIZE])
+async def test_a_proposed_patch_comes_from_another_voter_while_its_proposer_is_frozen(
+    ledger_of, member_of, monkeypatch, size
+):
+    runs = [ledger_of(name, "a") for name in ("proposer", "voter", "fetcher")]
+    for run in runs:
+        admission = sign_peer_order(run.state, OrderKind.ADMIT, STRANGER.id, OWNER, "trainer")
+        commit(run, CommitKind.ORDER, orders=(admission,))
+    proposer = await member_of(runs[0], TRAINER, serves=False)
+    await proposer.network.serve_streams(seeder.PROTOCOL, lambda *_: asyncio.Event().wait())
+    voter = await member_of(runs[1], STRANGER)
+    patch = voter.run.shards.write([random.Random(0).randbytes(size)])
+    member = await member_of(runs[2], WORKER, proposer, voter)
+    given_up_on = []
+    monkeypatch.setattr(Broadcast, "penalize", lambda _self, holder: given_up_on.append(holder))
+
+    await member.blobs.fetch_once(patch, origins=[proposer.id])
+
+    assert not member.run.shards.missing(patch)
+    assert not given_up_on
 
 
 async def test_a_worker_waits_for_a_trainer_that_is_away_and_not_for_what_its_trainer_lacks(
