@@ -27,6 +27,8 @@ _SECOND_GRADIENT_SHARE = 1 / 4
 """The most of the memory that is spare for speed which may go to a second gradient."""
 _OPTIONAL_SHARE = 1 / 10
 """The most of the host's memory that goes to any one thing which only adds speed. Other programs need it."""
+_ACTIVATION_SHARE = 1 / 4
+"""That for kept activations, which may take more since they save a whole forward pass."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Machine:
         if not is_host_memory_scarce:
             plan = self._with_second_gradient(plan, shape, footprint_of)
             spare = self._spare(footprint_of(plan)) - self.footprints(shape, workload).beside_passes()
-            plan = replace(plan, activation_bytes=self._optional(max(spare, 0)))
+            plan = replace(plan, activation_bytes=self._optional(max(spare, 0), _ACTIVATION_SHARE))
         return self._with_larger_cache(plan, footprint_of)
 
     def _with_second_gradient(
@@ -149,9 +151,9 @@ class Machine:
     def _spare(self, footprint: Footprint) -> int:
         return max(int((self.capacity - self.need(footprint)) / FRAGMENTATION), 0)
 
-    def _optional(self, size: int) -> int:
+    def _optional(self, size: int, host_share: float = _OPTIONAL_SHARE) -> int:
         """Return as much of `size` as may be spent on speed alone."""
-        return size if self.kind == "cuda" else min(size, int(_OPTIONAL_SHARE * self.host))
+        return size if self.kind == "cuda" else min(size, int(host_share * self.host))
 
 
 def build_for_inference(run: Run, device: torch.device) -> Policy:

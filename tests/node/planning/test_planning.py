@@ -84,6 +84,12 @@ def test_a_laptop_keeps_most_of_its_memory_for_its_owner():
     assert replace(laptop, kind="mps").plan_trainer(shape, LONG).host_optimizer
 
 
+def test_a_cpu_trainer_keeps_a_whole_group_of_a_small_model_within_a_quarter_of_its_memory():
+    shape, workload = shape_of("SmolLM2-135M", False), Workload(completion_tokens=256, prompt_tokens=100)
+    plan = Machine("cpu", 16 * GB, 16 * GB).plan_trainer(shape, workload)
+    assert plan.graph_bytes(shape, workload.group_tokens, recompute=False) <= plan.activation_bytes <= 4 * GB
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("gigabytes", [36, 48, 80])
 def test_a_trainer_and_its_local_workers_each_fit_their_part_of_a_card(gigabytes, workers):
