@@ -31,7 +31,7 @@ from rollswarm.node.planning import footprint, machine
 from rollswarm.node.planning.footprint import Workload
 from rollswarm.node.planning.machine import FRAGMENTATION, Machine
 from rollswarm.node.planning.sharing import SharedMachine
-from rollswarm.node.policy import adapter, compact, model, products
+from rollswarm.node.policy import adapter, compact, memory_plan, model, products
 from rollswarm.node.policy.memory_plan import PassSizes
 from rollswarm.node.policy.placement import allocate, parameters_on_meta_device
 from rollswarm.node.policy.shape import ModelShape
@@ -83,8 +83,14 @@ def shrink_constants(scale):
     products.CONVERTED_VALUES["gpu"] //= area
     model._TRANSFER_CHUNK_SIZE //= area
     machine.CUDA_CONTEXT //= area
-    lengths = ("PREFILL_CHUNK", "MIN_CACHE_TOKENS", "LARGE_BLOCK", "NO_GRAD_PACK_TOKENS")
-    for module in (attention, decoders, tree_attention, packing, footprint):
+    lengths = (
+        "PREFILL_CHUNK",
+        "MIN_CACHE_TOKENS",
+        "LARGE_BLOCK",
+        "NO_GRAD_PACK_TOKENS",
+        "MIN_GROUP_PACK_TOKENS",
+    )
+    for module in (attention, decoders, tree_attention, packing, footprint, memory_plan):
         for name in vars(module).keys() & lengths:
             setattr(module, name, getattr(module, name) // scale)
     for name in ("LARGE_GPU_PASSES", "SMALL_GPU_PASSES"):
