@@ -63,8 +63,8 @@ class Packer:
 
     @property
     def graph_epoch(self) -> object:
-        """A value that changes whenever the graphs of earlier passes may no longer be used."""
-        return self.policy.cast_count
+        """A value that changes whenever earlier passes lose their graphs. On one device they never do."""
+        return None
 
     @property
     def spare_activation_bytes(self) -> float:
@@ -157,7 +157,6 @@ class Packer:
     def engine(self, dtype: torch.dtype = torch.float32) -> Iterator[Engine]:
         """Yield an engine that generates in `dtype` on this packer's devices. Run no pack in the block."""
         if dtype != self.policy.model.dtype:
-            self.policy.cast_count += 1
             self.free_memory()
         with self.policy.computing_in(dtype):
             yield TransformersEngine(self.policy, self.free_memory)

@@ -13,13 +13,14 @@ before, and one backward pass goes through them all. Episodes that are too long 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..inference.engine import ProgressCallback
-from ..inference.pack import LogitsHook, PackOutput, TokenSequence
+from ..inference.pack import LogitsHook, PackedPass, PackOutput, TokenSequence
 from ..inference.packing import Packer
 from ..inference.prefix_tree import PrefixTree
 from ..inference.tree_attention import KeysAndValues
@@ -281,14 +282,14 @@ class OnePassGradient:
         *,
         recompute: bool = False,
     ) -> _Graph:
+        """Run one pass of a single turn's packs."""
         members = _members(trees)
-        stopwatch = Stopwatch()
-        with self._policy.timers.running(stopwatch), bfloat16_backward(self._config.bfloat16_backward):
+
+        def run_model() -> PackedPass:
             [pack] = self._packer.forward(members, budget, recompute=recompute or self._config.recompute)
-            entropy = self._objective.needs_entropy
-            output = pack.compute_logprobs(temperature, entropy=entropy, logits_hook=logits_hook)
-        epoch = self._packer.graph_epoch
-        return _Graph(members, output, self._pass_bytes(trees), epoch, stopwatch.seconds, self._policy.timers)
+            return pack
+
+        return self._record(run_model, self._pass_bytes(trees), temperature, logits_hook)
 
     def _forward_turns(
         self,
@@ -333,21 +334,28 @@ class OnePassGradient:
         logits_hook: LogitsHook | None,
         recompute: bool,
     ) -> _Graph:
+        """Run one turn of a group's episodes, which continues the `earlier` turns."""
         keys_and_values = KeysAndValues(earlier)
+        run_model = partial(self._packer.continue_pack, tree, keys_and_values, recompute=recompute)
+        graph = self._record(run_model, self._turn_bytes(tree, recompute), temperature, logits_hook)
+        graph.keys_and_values = keys_and_values
+        return graph
+
+    def _record(
+        self,
+        run_model: Callable[[], PackedPass],
+        size: int,
+        temperature: float,
+        logits_hook: LogitsHook | None,
+    ) -> _Graph:
+        """Run the model and its head, and return their graph, which takes `size` bytes."""
+        timers = self._policy.timers
         stopwatch = Stopwatch()
-        with self._policy.timers.running(stopwatch), bfloat16_backward(self._config.bfloat16_backward):
-            pack = self._packer.continue_pack(tree, keys_and_values, recompute=recompute)
+        with timers.running(stopwatch), bfloat16_backward(self._config.bfloat16_backward):
+            pack = run_model()
             entropy = self._objective.needs_entropy
             output = pack.compute_logprobs(temperature, entropy=entropy, logits_hook=logits_hook)
-        return _Graph(
-            tuple(tree.members),
-            output,
-            self._turn_bytes(tree, recompute),
-            self._packer.graph_epoch,
-            stopwatch.seconds,
-            self._policy.timers,
-            keys_and_values=keys_and_values,
-        )
+        return _Graph(tuple(pack.members), output, size, self._packer.graph_epoch, stopwatch.seconds, timers)
 
     def _split(self, sequences: Sequences) -> tuple[int, list[list[PrefixTree]]]:
         """Return a group's budget for each pack, and the trees of each of its passes."""

@@ -202,17 +202,15 @@ class Footprints:
         else:
             budget = workload.pack_tokens or plan.passes.pack_tokens
             tokens = self._pack_tokens(budget, workload.groups_per_step)
+        recompute = (
+            workload.always_checkpoints or tokens > 2 * budget or not plan.keeps_activations(shape, tokens)
+        )
+        kept = shape.activation_bytes(tokens, recompute=recompute)
         layer = shape.layer_activation_bytes(tokens)
-        is_checkpointed = self.workload.always_checkpoints or tokens > 2 * budget
-        if plan.keeps_activations(shape, tokens) and not is_checkpointed:
-            kept = shape.layers * layer
-            layer_backward = layer // 2
-        else:
-            kept = _FLOAT32 * tokens * (shape.layers + 3) * shape.hidden
-            layer_backward = 5 * layer // 4 + self._attention_temporaries(tokens)
+        layer_backward = 5 * layer // 4 + self._attention_temporaries(tokens) if recompute else layer // 2
         if workload.trains_in_one_pass:  # Several packs wait for their rewards, as far as there is room.
             packs = _GROUPS_IN_FLIGHT * -(-workload.group_tokens // tokens)
-            graph = plan.graph_bytes(shape, tokens, recompute=kept < shape.layers * layer)
+            graph = plan.graph_bytes(shape, tokens, recompute=recompute)
             fitting = packs if plan.activation_bytes is None else plan.activation_bytes // graph
             kept += graph * max(min(packs, fitting) - 1, 0)
         head_backward = self._chunk(plan, tokens) * (KEPT_CHUNKS + 3)

@@ -60,15 +60,13 @@ class MemoryPlan:
 
     def keeps_activations(self, shape: ModelShape, tokens: int) -> bool:
         """Return whether there is room to train on so many tokens without gradient checkpointing."""
-        all_layers = shape.layers * shape.layer_activation_bytes(tokens)
+        all_layers = shape.activation_bytes(tokens, recompute=False)
         return self.activation_bytes is None or all_layers <= self.activation_bytes
 
     def graph_bytes(self, shape: ModelShape, tokens: int, *, recompute: bool) -> int:
         """Return what a forward pass over so many tokens keeps for its backward pass."""
         logits = min(KEPT_CHUNKS * self.passes.chunk_logits, tokens * shape.vocabulary)
-        if recompute:
-            return _FLOAT32 * (logits + tokens * (shape.layers + 3) * shape.hidden)
-        return _FLOAT32 * logits + shape.layers * shape.layer_activation_bytes(tokens)
+        return _FLOAT32 * logits + shape.activation_bytes(tokens, recompute=recompute)
 
     @property
     def choices(self) -> list[str]:

@@ -64,8 +64,6 @@ class Policy:
         """Whether a version's hash is the tree hash (see `hashing`), and not one SHA-256 of its bytes."""
         self.precision = torch.float32 if self.has_adapter else torch.bfloat16
         """The dtype in which `tensors` are published, whichever dtype the model computes in."""
-        self.cast_count = 0
-        """How often a packer has generated in another dtype, which ends the use of any graph."""
         self._compact_views: dict[str, dict[torch.dtype, Tensor]] = {
             name: {tensor.dtype: tensor}
             for name, tensor in self._model_tensors.items()

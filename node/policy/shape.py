@@ -93,6 +93,12 @@ class ModelShape:
         values = 6 * self.hidden + 4 * (self.query_width + self.key_width + self.mlp_width) + routed
         return 4 * tokens * values
 
+    def activation_bytes(self, tokens: int, *, recompute: bool) -> int:
+        """Return what all layers keep. With gradient checkpointing, that is little more than their inputs."""
+        if recompute:
+            return 4 * tokens * (self.layers + 3) * self.hidden
+        return self.layers * self.layer_activation_bytes(tokens)
+
 
 def _first_size(config: Any, *names: str) -> int:
     """Return the first of these settings that is a plausible size, or else 0.
