@@ -35,6 +35,21 @@ def low(completion_ids, **kwargs):
     time.sleep(0.25 if len(completion_ids) > 1 else 0)
     return [1 - sum(ids) / len(ids) / 300 for ids in completion_ids]
 '''
+DYING_WORKER = """
+import os, pathlib, signal, sys
+
+if "rollswarm.node.commands.local_worker_main" in sys.orig_argv:
+    from rollswarm.node.worker.evaluation import EvalAssignment
+
+    def die_once(self, *arguments, carry_out=EvalAssignment.carry_out):
+        died = pathlib.Path(__file__).with_name("died")
+        if self.piece.version.step == 2 and not died.exists():
+            died.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return carry_out(self, *arguments)
+
+    EvalAssignment.carry_out = die_once
+"""
 
 
 @pytest.fixture
@@ -230,6 +245,17 @@ def test_the_train_command_evaluates_on_the_worker_that_it_starts(nodes, tmp_pat
     assert f"step 2/5  held out {scores(home)[2]:.2f}" in output
     assert nodes.status(home)["evaluation"]["step"] == 5
     nodes.run("audit", home)
+
+
+@pytest.mark.slow
+def test_a_local_worker_that_is_killed_with_a_piece_costs_no_score(nodes, tmp_path, model_folder):
+    sections = {"training": {**SMALL, "steps": 5}, "eval": {"tasks": 10, "every": 2}}
+    run_file, home = write_run(tmp_path / "run", model_folder, **sections), tmp_path / "home"
+    (hooks := tmp_path / "hooks").mkdir()
+    (hooks / "sitecustomize.py").write_text(DYING_WORKER)
+    nodes.train(run_file, home, workers=1, on=("env", f"PYTHONPATH={hooks}")).ends()
+    assert (hooks / "died").exists()
+    assert_equals_one_machine(run_file, home, [0, 2, 4, 5])
 
 
 def test_a_new_run_is_evaluated_regularly_and_an_existing_one_keeps_what_it_has(tmp_path, model_folder):
