@@ -57,7 +57,8 @@ def main() -> None:
     print(f"held out: {base['eval_reward']:.2f} → {steps[-1]['eval_reward']:.2f}")
     early, late = (fmean(step["truncated_share"] for step in part) for part in (steps[:2], steps[-2:]))
     print(f"truncated: {early:.0%} in the first two steps, {late:.0%} in the last two")
-    print(f"patches: median {median(ratios):.0f}× smaller ({min(ratios):.0f}× to {max(ratios):.0f}×)")
+    of_median = status["model_bytes"] / median(step["patch_bytes"] for step in steps)
+    print(f"patches: median {of_median:.0f}× smaller ({min(ratios):.0f}× to {max(ratios):.0f}×)")
     print(f"largest accepted logit error: {max(step['logit_error'] for step in steps):.1e}")
 
 
