@@ -209,7 +209,7 @@ class Footprints:
         layer = shape.layer_activation_bytes(tokens)
         layer_backward = 5 * layer // 4 + self._attention_temporaries(tokens) if recompute else layer // 2
         if workload.trains_in_one_pass:  # Several packs wait for their rewards, as far as there is room.
-            packs = _GROUPS_IN_FLIGHT * -(-workload.group_tokens // tokens)
+            packs = min(_GROUPS_IN_FLIGHT, workload.groups_per_step) * -(-workload.group_tokens // tokens)
             graph = plan.graph_bytes(shape, tokens, recompute=recompute)
             fitting = packs if plan.activation_bytes is None else plan.activation_bytes // graph
             kept += graph * max(min(packs, fitting) - 1, 0)
