@@ -26,9 +26,11 @@ FRAGMENTATION = 1.05
 _SECOND_GRADIENT_SHARE = 1 / 4
 """The most of the memory that is spare for speed which may go to a second gradient."""
 _OPTIONAL_SHARE = 1 / 10
-"""The most of the host's memory that goes to any one thing which only adds speed. Other programs need it."""
+"""The most of the host's memory for float32 weights, or for a larger cache. Other programs need the rest."""
 _ACTIVATION_SHARE = 1 / 4
-"""That for kept activations, which may take more since they save a whole forward pass."""
+"""The most of the host's memory for kept activations. It is larger, since they save a whole forward pass."""
+_HEAP_USE = 3 / 4
+"""How much of the host's spare memory activations may fill. Freeing them leaves holes in the heap."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ class Machine:
         if not is_host_memory_scarce:
             plan = self._with_second_gradient(plan, shape, footprint_of)
             spare = self._spare(footprint_of(plan)) - self.footprints(shape, workload).beside_passes()
-            plan = replace(plan, activation_bytes=self._optional(max(spare, 0), _ACTIVATION_SHARE))
+            usable = spare if self.kind == "cuda" else int(_HEAP_USE * spare)
+            plan = replace(plan, activation_bytes=self._optional(max(usable, 0), _ACTIVATION_SHARE))
         return self._with_larger_cache(plan, footprint_of)
 
     def _with_second_gradient(

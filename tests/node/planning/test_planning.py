@@ -90,6 +90,13 @@ def test_a_cpu_trainer_keeps_a_whole_group_of_a_small_model_within_a_quarter_of_
     assert plan.graph_bytes(shape, workload.group_tokens, recompute=False) <= plan.activation_bytes <= 4 * GB
 
 
+def test_kept_activations_stop_well_short_of_a_limit_on_host_memory():
+    shape, capped = shape_of("SmolLM2-135M", False), Machine("cpu", 10 * GB, 32 * GB)
+    plan = capped.plan_trainer(shape, LONG)
+    least = capped.footprints(shape, LONG).trainer(replace(plan, cache_bytes=0, activation_bytes=0))
+    assert 8 * GB < capped.need(least) + plan.activation_bytes < 9 * GB
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("gigabytes", [36, 48, 80])
 def test_a_trainer_and_its_local_workers_each_fit_their_part_of_a_card(gigabytes, workers):
