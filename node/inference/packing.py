@@ -56,14 +56,14 @@ class Packer:
         self.policy = policy
         self.default_budget = policy.plan.passes.pack_tokens
         self.free_memory: Callable[[], None] = lambda: None
-        """Called when memory has run out, to free any graphs that wait for a backward pass."""
+        """Called to free any graphs that wait for a backward pass: if memory runs out, and before a cast."""
         self._lm_head = LMHead(policy)
         self._oom_count = 0
         """How often memory has run out. `retry_on_oom` says what follows from it."""
 
     @property
     def graph_epoch(self) -> object:
-        """A value that changes whenever earlier passes lose their graphs. On one device they never do."""
+        """A value that changes whenever kept graphs become unusable without a call of `free_memory`."""
         return None
 
     @property

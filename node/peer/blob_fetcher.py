@@ -60,8 +60,8 @@ class BlobFetcher:
     ) -> None:
         """Make one attempt to get blobs. Raises Unreachable if it leaves shards missing.
 
-        `origins` have made a blob that only trainers may hold yet. The other trainers are asked beside them,
-        so that an origin which hangs holds nobody up.
+        Give `origins` for a new blob, which no worker holds yet: they are the trainers that made it. They are
+        asked only for shards that no other trainer has, so one that hangs holds nobody up.
         """
         connection = self._connection
         async with AsyncExitStack() as locks:
