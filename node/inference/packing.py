@@ -125,8 +125,7 @@ class Packer:
 
     def needs_recompute(self, tokens: int, budget: int) -> bool:
         """Return whether a pack of this size uses gradient checkpointing even if that is not asked for."""
-        has_room = self.policy.plan.keeps_activations(self.policy.shape, tokens)
-        return tokens > 2 * budget or self._oom_count > 0 or not has_room
+        return self._oom_count > 0 or self.policy.plan.needs_recompute(self.policy.shape, tokens, budget)
 
     def continued_size(self, budget: int) -> int:
         """Return how many tokens a pack and those that continue it may have together, or 0 if none may."""

@@ -202,9 +202,7 @@ class Footprints:
         else:
             budget = workload.pack_tokens or plan.passes.pack_tokens
             tokens = self._pack_tokens(budget, workload.groups_per_step)
-        recompute = (
-            workload.always_checkpoints or tokens > 2 * budget or not plan.keeps_activations(shape, tokens)
-        )
+        recompute = workload.always_checkpoints or plan.needs_recompute(shape, tokens, budget)
         kept = shape.activation_bytes(tokens, recompute=recompute)
         layer = shape.layer_activation_bytes(tokens)
         layer_backward = 5 * layer // 4 + self._attention_temporaries(tokens) if recompute else layer // 2

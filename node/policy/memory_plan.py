@@ -58,10 +58,11 @@ class MemoryPlan:
     second_gradient: bool = False
     """Whether there is room to start on a step's gradient while the one before is still being applied."""
 
-    def keeps_activations(self, shape: ModelShape, tokens: int) -> bool:
-        """Return whether there is room to train on so many tokens without gradient checkpointing."""
+    def needs_recompute(self, shape: ModelShape, tokens: int, budget: int) -> bool:
+        """Return whether a pack needs gradient checkpointing: it is far over `budget`, or would not fit."""
         all_layers = shape.activation_bytes(tokens, recompute=False)
-        return self.activation_bytes is None or all_layers <= self.activation_bytes
+        has_room = self.activation_bytes is None or all_layers <= self.activation_bytes
+        return tokens > 2 * budget or not has_room
 
     def graph_bytes(self, shape: ModelShape, tokens: int, *, recompute: bool) -> int:
         """Return what a forward pass over so many tokens keeps for its backward pass."""
