@@ -236,6 +236,11 @@ class Loss(Message):
     left out of the loss. Their rewards still count towards their group's mean. TRL calls it
     `mask_truncated_completions`.
     """
+    advantages: Literal["episode", "turn"] | None = None
+    """What an advantage is given for. With `episode`, which unset means too, all of a rollout's tokens share
+    one. With `turn`, a reply is credited only with the rewards that came for it or after it, less the group's
+    mean of those. That needs an environment or an agent that rewards single turns.
+    """
 
     @property
     def explicit_limits(self) -> list[str]:
@@ -263,15 +268,15 @@ class Loss(Message):
 
 
 class Episodes(Message):
-    """The limits on multi-turn episodes, for tasks that have tools or an environment."""
+    """The limits on multi-turn episodes, for tasks that have tools, an environment or an agent."""
 
     max_turns: Annotated[int, Field(ge=1, le=MAX_TURNS)] = 8
     """The most replies that the model may give in one episode. Tool calls in the last reply are not run. It
-    is TRL's `max_tool_calling_iterations` plus one.
+    is TRL's `max_tool_calling_iterations` plus one. With an agent it counts requests, and unset means 64.
     """
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 20.0
     """The time limit, in seconds, for one call of a tool, of the environment, or of a function that generates
-    a task from a seed.
+    a task from a seed. For an agent it limits the time without a request, and unset means 600.
     """
     max_observation: Annotated[int, Field(ge=16, le=1 << 20)] = 4000
     """The longest tool result or environment observation that the model reads, in characters. The middle of a
@@ -282,8 +287,12 @@ class Episodes(Message):
     `end`, the episode ends and is scored as it stands.
     """
     processes: Annotated[int, Field(ge=1, le=64)] = 4
-    """The number of child processes that run tools and environments on each trainer. Each group stays in one
-    process, and waits only for the groups that share it.
+    """The number of child processes that run tools and environments on each trainer, and again of those that
+    run agents. A process runs one call of a tool or an environment at a time, and any number of agents.
+    """
+    max_concurrent: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
+    """The most environments and agents that each trainer has open at once. Further episodes wait for their
+    turn. Unset means the rollouts of one step.
     """
 
 

@@ -15,7 +15,7 @@ _SHORTHANDS = {"model": "name", "tasks": "source"}
 _SOURCE_NAMES = {"source": f"{GIVEN_PREFIX}tasks", "held_out": f"{GIVEN_PREFIX}held-out tasks"}
 """The names for sources that are passed as objects, since a list or a data set has no name of its own."""
 
-_FUNCTION_SETTINGS = ("use", "environment")
+_FUNCTION_SETTINGS = ("use", "environment", "agent")
 
 
 class RunConfig:

@@ -57,7 +57,11 @@ LORA_LEARNING_RATE = 1e-4
 GIVEN_PREFIX = "given "
 """The start of the name that `RunConfig` makes up for a source of tasks that was passed as an object."""
 
-SINGLE_TURN_ONLY = "a share run's tasks have one turn, so it takes no tools and no environment"
+SINGLE_TURN_ONLY = "a share run's tasks have one turn, so it takes no tools, environment or agent"
+
+AGENT_LIMITS = {"max_turns": 64, "timeout": 600.0}
+"""The settings of [episodes] in a run that has an agent and leaves them unset."""
+_SOURCES_WITH_AGENTS = ("openenv:", "verifiers:")
 
 _RESERVED_TEMPLATE_KWARGS = {
     *("self", "conversation", "conversations", "messages", "tools", "chat_template", "strftime_now"),
@@ -135,6 +139,10 @@ class CommonTaskSettings(Message):
     """A class with `reset` and `step`, as `"FILE.py:NAME"`, that responds to the model's replies on the tasks
     of `source` and rewards them. Leave it unset for single-turn tasks, or if `source` is itself an
     environment. It takes the place of TRL's `environment_factory`."""
+    agent: NameOrPath | Annotated[tuple[str, ...], Field(min_length=1, max_length=256)] | None = None
+    """An agent that plays each task by calling an OpenAI-compatible endpoint: a function, as
+    `"FILE.py:NAME"`, or a command, as a list such as `["node", "agent.js"]`. It runs on the trainers, and is
+    not sandboxed. It may give the reward itself."""
     difficulty: Annotated[tuple[Level, Level], AfterValidator(_check_ascending)] | None = None
     """The lowest and the highest difficulty level, such as `[1, 10]`, of a source that generates tasks on
     demand. The `[curriculum]` section decides how the run moves between them. If unset, the source has no
@@ -152,6 +160,11 @@ class SourceSettings(CommonTaskSettings):
     weight: Weight = 1.0
     """This source's share of each step's groups, relative to the weights of the other sources. A weight of 0
     pauses training on it."""
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether its tasks are played through the endpoint, by `agent` or by the source's own."""
+        return self.agent is not None or self.source.startswith(_SOURCES_WITH_AGENTS)
 
     @property
     def source_options(self) -> dict[str, Any]:
@@ -287,11 +300,11 @@ class Settings(Message):
     """The tasks to train on, and how each one becomes a prompt."""
     rewards: Annotated[list[RewardSettings], Field(max_length=64)] = []
     """The reward functions, each under its own `[[rewards]]`; a rollout's reward is their weighted sum. Only
-    a run whose rewards come from an environment may have none. TRL: `reward_funcs`."""
+    a run whose rewards come from an environment or an agent may have none. TRL: `reward_funcs`."""
     sampling: Sampling = Sampling()
     """How the rollouts of each task are generated."""
     episodes: Episodes = Episodes()
-    """The limits on multi-turn tasks, which are those with tools or an environment."""
+    """The limits on multi-turn tasks, which are those with tools, an environment or an agent."""
     curriculum: Curriculum = Curriculum()
     """How the run chooses among its sources of tasks, and among their difficulty levels."""
     training: Training = Training()
@@ -377,6 +390,9 @@ def parse_settings(tables: Mapping[str, Any], origin: str) -> Settings:
             raise NodeError(f"{origin}: {error}") from None
     elif settings.share is not None:
         raise NodeError(f'{origin}: [share] means nothing without mode = "share", above the first section.')
+    if any(source.has_agent for source in settings.tasks.sources_by_name.values()):
+        limits = AGENT_LIMITS | settings.episodes.model_dump(exclude_unset=True)
+        settings = settings.model_copy(update={"episodes": Episodes(**limits)})
     if settings.lora and "learning_rate" not in settings.training.model_fields_set:
         training = settings.training.model_copy(update={"learning_rate": LORA_LEARNING_RATE})
         return settings.model_copy(update={"training": training})
@@ -399,7 +415,7 @@ def _find_share_conflict(settings: Settings, share: Share) -> str | None:
         return "all learners verify alike, with fixed tolerances, so remove [verification]"
     if tasks.mix or tasks.difficulty:
         return "a share run has one source, at one level, so remove tasks.mix and tasks.difficulty"
-    if tasks.tools or tasks.environment:
+    if tasks.tools or tasks.environment or any(source.has_agent for source in tasks.sources_by_name.values()):
         return SINGLE_TURN_ONLY
     if settings.training.refills:
         return "a learner does not resample zero-variance groups, so remove training.refills"
@@ -435,7 +451,7 @@ def _find_source_problem(settings: Settings) -> str | None:
 def _may_have_environment(settings: SourceSettings) -> bool:
     """Return whether a source may give rewards of its own. If it is code, only loading it will tell."""
     may_be_code = ".py:" in settings.source or settings.source.startswith(GIVEN_PREFIX)
-    return bool(settings.environment) or may_be_code
+    return bool(settings.environment) or settings.has_agent or may_be_code
 
 
 def _to_json_value(value: Any, location: Location) -> Any:

@@ -24,7 +24,7 @@ from .task import Task
 _REWARDS_FROM_0_TO_1 = {
     f"builtin:{name}" for name in ("number", "exact", "regex", "json_schema", "math", "unit_tests", "gym")
 }
-_UNHASHED_SOURCE_FIELDS = {"name", "source", "held_out", "tools", "environment", "weight"}
+_UNHASHED_SOURCE_FIELDS = {"name", "source", "held_out", "tools", "environment", "agent", "weight"}
 """Left out of the tasks' digest: paths may differ between trainers, and weights are amended in the recipe."""
 _RECIPE_SECTIONS = ("sampling", "episodes", "curriculum", "training", "eval", "access")
 """The sections of a run file that the run's recipe replaces whole."""
