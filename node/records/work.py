@@ -1,5 +1,6 @@
 """What a worker is asked for or a learner offers, what comes back, and why it may be discarded."""
 
+import operator
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Annotated, ClassVar, Self
@@ -59,6 +60,8 @@ class Job(Message):
     temperature: Temperature
     stop_ids: StopIds
     rows: Annotated[tuple[Row, ...], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
+    may_continue: Annotated[bool, Field(exclude_if=operator.not_)] = False
+    """Whether later prompts may extend these rows, as in an episode. An engine then keeps their KV cache."""
 
     def next_turn(self, prompts: Mapping[int, bytes]) -> Self | None:
         """Build the job for the next turn of a group's episodes, or return None if all have ended.
