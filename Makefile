@@ -20,7 +20,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 LIBP2P_EXTRA := ["project"]["optional-dependencies"]["libp2p"]
 
-.PHONY: demo test test-slow test-gpu lint pins docs install libp2p vllm prerequisites
+.PHONY: demo test test-slow test-gpu lint pins docs install libp2p vllm openenv verifiers prerequisites
 
 demo: .venv/installed
 	$(BIN)/rollswarm demo
@@ -28,7 +28,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST)
 
-test-slow: .venv/installed-dev libp2p vllm
+test-slow: .venv/installed-dev libp2p vllm openenv verifiers
 	$(PYTEST) -m slow
 
 # ARGS passes options on, as in ARGS="--device cpu".
@@ -52,6 +52,10 @@ install: .venv/installed
 libp2p: .venv-libp2p/installed
 
 vllm: .venv-vllm/installed
+
+openenv: .venv-openenv/installed
+
+verifiers: .venv-verifiers/installed
 
 prerequisites:
 	@case "$$(uname -s)" in Linux|Darwin) ;; \
@@ -87,11 +91,12 @@ endif
 	--constraint constraints-libp2p.txt --requirement $(@D)/requirements.txt
 	touch $@
 
-# For tests alone: the official wheel, with torch, rollswarm and pip itself borrowed from .venv.
-.venv-vllm/installed: .venv/installed-dev constraints-vllm.txt
+# For tests alone: the official wheels of vLLM, OpenEnv or verifiers, whose pins conflict with ours.
+# Everything else, such as torch, rollswarm and pip itself, is borrowed from .venv.
+.venv-%/installed: .venv/installed-dev constraints-%.txt
 	$(PYTHON) -m venv --clear --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	> "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
 	$(@D)/bin/python -m pip install --disable-pip-version-check --no-deps --no-compile \
-	--requirement constraints-vllm.txt
+	--requirement constraints-$*.txt
 	touch $@
