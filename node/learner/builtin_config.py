@@ -11,6 +11,7 @@ import tomlkit
 from ..config.settings import Settings, parse_settings
 from ..errors import NodeError
 from ..run.manifest import MAX_BUILTIN_CONFIG, Manifest
+from ..tasks.rewards.protocol import MODEL_REWARDS
 
 NEEDS_FILES = (
     "This run's tasks or rewards are files, and a learner takes no code or data from the network. "
@@ -69,4 +70,6 @@ def _is_built_in(settings: Settings) -> bool:
         and all(re.fullmatch(r"builtin:arithmetic|gym:\w+", source) for source in sources)
         and all(isinstance(option, int | float) for option in tasks.options.values())
         and all(re.fullmatch(r"builtin:\w+", reward.use) for reward in settings.rewards)
+        # A stranger's manifest must not make a learner load a model, or send a key to a server.
+        and not any(reward.use in MODEL_REWARDS for reward in settings.rewards)
     )

@@ -5,7 +5,9 @@ Start with `scorer`, which is what the trainer calls.
 | Module | Job |
 |---|---|
 | `scorer` | scores groups with all of a run's functions, and takes the weighted sum |
-| `registry` | finds the function that a setting names, and validates the built-ins' options |
+| `registry` | finds the function that a setting names, and hashes it |
+| `options` | validates the built-ins' options |
+| `model_files` | downloads and hashes a reward model |
 | `answer_checks` | finds, before launch, the answers that a built-in would misread |
 | `runner` | calls one function, and tells a bad completion from an outage when it fails |
 | `protocol` | the messages between the trainer and the child |
@@ -14,6 +16,8 @@ Start with `scorer`, which is what the trainer calls.
 | `services` | detects that a function uses a remote service, and that the service is down |
 | `builtin` | the built-ins that only read a completion |
 | `sandboxed` | the built-ins that run a completion as code |
+| `reward_model` | `builtin:reward_model`, which runs a sequence classifier |
 
 The child imports `protocol` and the modules below it. It must start fast, so they import nothing heavy.
+A built-in's own module is imported only if the run uses it.
 """

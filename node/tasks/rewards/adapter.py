@@ -22,6 +22,7 @@ from ...errors import NodeError, describe_error
 from ..code_ref import CodeRef
 from .protocol import (
     COMPLETION_ARGUMENTS,
+    MODEL_REWARDS,
     TRAINER_ARGUMENTS,
     Fault,
     Outcome,
@@ -45,8 +46,9 @@ class RewardFunction:
     def __init__(self, code_ref: CodeRef) -> None:
         self.use = code_ref.use
         self._options = dict(code_ref.options)
-        self._is_builtin = self.use.startswith("builtin:")
-        self._reads_reasoning = self._is_builtin and self._options.pop("reasoning", False)
+        self._is_rule = self.use.startswith("builtin:") and self.use not in MODEL_REWARDS
+        """Whether it is a built-in that applies a rule to the last reply."""
+        self._reads_reasoning = self._is_rule and self._options.pop("reasoning", False)
         self._function = code_ref.load()
         if inspect.isclass(self._function) or not _is_reward(self._function):
             self._function = _call_factory(self.use, self._function, self._options)
@@ -69,8 +71,8 @@ class RewardFunction:
         logs = _RewardLogs()
         started = time.monotonic()
         try:
-            if self._is_builtin:
-                result = await self._call_as_builtin(call, logs)
+            if self._is_rule:
+                result = await self._call_as_rule(call, logs)
             elif self.info.is_verl:
                 result = await self._call_as_verl(call, logs)
             else:
@@ -117,7 +119,7 @@ class RewardFunction:
             arguments["final_answers"] = [answer.text for answer in call.answers]
         return await self._invoke(arguments)
 
-    async def _call_as_builtin(self, call: RewardCall, logs: "_RewardLogs") -> list[Any]:
+    async def _call_as_rule(self, call: RewardCall, logs: "_RewardLogs") -> list[Any]:
         """Score the final answers alone. A completion whose reasoning never ends has none, and gets 0."""
         if self._reads_reasoning:
             return await self._call_as_trl(replace(call, messages=None), logs)

@@ -20,6 +20,9 @@ COMPLETION_ARGUMENTS = (
 TRAINER_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
 """The other arguments that any function may ask for, as in TRL."""
 
+MODEL_REWARDS = ("builtin:reward_model", "builtin:judge")
+"""The built-ins that ask a model. They get whole episodes, and their options name files or a server."""
+
 
 @dataclass(frozen=True)
 class RewardInfo:

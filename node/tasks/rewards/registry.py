@@ -2,25 +2,30 @@
 
 import difflib
 import importlib.util
-import json
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from typing import Any
 
 from ....swarm.wire import derive
 from ...config.import_ref import ImportRef
 from ...config.settings import RewardSettings
 from ...config.user_code import CodeLoader, stable_repr
-from ...errors import NodeError, describe_error
+from ...errors import NodeError
 from ...extras import how_to_install
 from ...reasoning import mentions_reasoning_tag
 from ..code_ref import CodeRef, pickle_function
-from .adapter import unknown_option_error
 from .answer_checks import NO_ANSWER, check_exact_answer, check_math_answer, check_number_answer
-from .builtin import schema_validator
+from .model_files import ModelFiles
+from .options import (
+    ExactOptions,
+    LengthOptions,
+    Options,
+    RegexOptions,
+    RewardModelOptions,
+    SandboxOptions,
+    SchemaOptions,
+    validate_options,
+)
 from .protocol import ground_truth
 
 RowCheck = Callable[[Mapping[str, Any]], str]
@@ -48,72 +53,6 @@ class Reward:
     def use(self) -> str:
         """Its name as the config gives it."""
         return self.code_ref.use
-
-
-def _check_pattern(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"it is not a regular expression: {error}") from None
-    return pattern
-
-
-def _check_schema(schema: dict[str, Any] | str) -> dict[str, Any] | str:
-    try:
-        text = schema if isinstance(schema, str) else json.dumps(schema)
-        schema_validator(text)
-    except Exception as error:
-        raise ValueError(f"it is not a JSON schema ({describe_error(error)})") from None
-    remote = re.search(r'"\$ref"\s*:\s*"([^#"][^"]*)"', text)
-    if remote and '"$id"' not in text:  # With an $id, a URL may name a part of this very schema.
-        raise ValueError(f"it refers to {remote[1]}, and nothing is fetched. Put that schema under $defs")
-    return schema
-
-
-class _Options(BaseModel):
-    """The options of a built-in. This base has none."""
-
-    model_config = ConfigDict(strict=True)
-
-
-class _ExactOptions(_Options):
-    """The options of `builtin:exact`."""
-
-    ignore_case: bool = False
-
-
-class _ReasoningOptions(_Options):
-    """The options of a built-in that can score the reasoning as well as the final answer."""
-
-    reasoning: bool | None = None
-    """Whether it reads the reasoning too. If unset, only a pattern that names a reasoning tag does."""
-
-
-class _RegexOptions(_ReasoningOptions):
-    """The options of `builtin:regex`."""
-
-    pattern: Annotated[str, AfterValidator(_check_pattern)]
-    whole: bool = False
-
-
-class _SchemaOptions(_Options):
-    """The options of `builtin:json_schema`. The field has an alias because pydantic reserves `schema`."""
-
-    given: Annotated[dict[str, Any] | str, AfterValidator(_check_schema)] | None = Field(None, alias="schema")
-
-
-class _LengthOptions(_ReasoningOptions):
-    """The options of `builtin:length`."""
-
-    target: Annotated[int, Field(ge=1)]
-    unit: Literal["tokens", "characters", "words"] = "tokens"
-
-
-class _SandboxOptions(_Options):
-    """The limits of a sandboxed built-in for each completion: seconds of CPU time, and MiB of memory."""
-
-    seconds: Annotated[int, Field(ge=1, le=3600)] = 5
-    memory: Annotated[int, Field(ge=128, le=1 << 20)] = 1024
 
 
 def _check_schema_column(columns: Mapping[str, Any]) -> str:
@@ -159,21 +98,22 @@ class _Builtin:
     """A built-in reward: where its code is, and what it needs."""
 
     code: str
-    options: type[_Options]
+    options: type[Options]
     check_row: RowCheck | None = None
     required_module: str = ""
     """A module that it imports, which comes with the extra that has the reward's name."""
 
 
 _BUILTINS = {
-    "number": _Builtin(".builtin:number", _Options, check_number_answer),
-    "exact": _Builtin(".builtin:exact", _ExactOptions, check_exact_answer),
-    "regex": _Builtin(".builtin:regex", _RegexOptions),
-    "json_schema": _Builtin(".builtin:json_schema", _SchemaOptions, _check_schema_column),
-    "length": _Builtin(".builtin:length", _LengthOptions),
-    "math": _Builtin(".sandboxed:Math", _SandboxOptions, check_math_answer, "math_verify"),
-    "unit_tests": _Builtin(".sandboxed:UnitTests", _SandboxOptions, _check_test_columns),
-    "gym": _Builtin(".sandboxed:Gym", _SandboxOptions, _check_gym_columns, "reasoning_gym"),
+    "number": _Builtin(".builtin:number", Options, check_number_answer),
+    "exact": _Builtin(".builtin:exact", ExactOptions, check_exact_answer),
+    "regex": _Builtin(".builtin:regex", RegexOptions),
+    "json_schema": _Builtin(".builtin:json_schema", SchemaOptions, _check_schema_column),
+    "length": _Builtin(".builtin:length", LengthOptions),
+    "math": _Builtin(".sandboxed:Math", SandboxOptions, check_math_answer, "math_verify"),
+    "unit_tests": _Builtin(".sandboxed:UnitTests", SandboxOptions, _check_test_columns),
+    "gym": _Builtin(".sandboxed:Gym", SandboxOptions, _check_gym_columns, "reasoning_gym"),
+    "reward_model": _Builtin(".reward_model:RewardModel", RewardModelOptions),
 }
 
 
@@ -204,38 +144,27 @@ def _find_builtin(settings: RewardSettings, loader: CodeLoader) -> Reward:
     builtin = _BUILTINS[name]
     if builtin.required_module and importlib.util.find_spec(builtin.required_module) is None:
         raise NodeError(f"{use} needs an extra that is not installed. {how_to_install(name)}")
-    options = _validate_options(use, builtin.options, settings.options)
+    options = validate_options(use, builtin.options, settings.options)
     if mentions_reasoning_tag(options.get("pattern", "")):
         options.setdefault("reasoning", True)
+    files_digest = ""  # Otherwise a built-in is identified by its name alone.
+    if name == "reward_model":
+        files = ModelFiles.find(options.pop("model"), options.pop("revision", None), loader.folder)
+        options["files"] = files
+        files_digest = files.digest.hex()
     module, _, function = builtin.code.partition(":")
     code = ImportRef(importlib.util.resolve_name(module, __package__), function, loader.folder.absolute())
     return Reward(
         CodeRef(use, code, options),
         settings.weight,
         settings.timeout,
-        _digest(settings, name, code_text=""),  # A built-in is identified by its name alone.
+        _digest(settings, name, files_digest, builtin.options.unhashed),
         timeout_per_completion=_TIMEOUT_PER_CPU_SECOND * options.get("seconds", 0),
         check_row=None if "schema" in options else builtin.check_row,
     )
 
 
-def _digest(settings: RewardSettings, name: str, code_text: str) -> bytes:
-    options = [stable_repr(sorted(settings.options.items()))] if settings.options else []
+def _digest(settings: RewardSettings, name: str, code_text: str, unhashed: Collection[str] = ()) -> bytes:
+    hashed = sorted((option, value) for option, value in settings.options.items() if option not in unhashed)
+    options = [stable_repr(hashed)] if hashed else []
     return derive(name, code_text, repr(settings.weight), *options, *sorted(settings.sources))
-
-
-def _validate_options(use: str, model: type[_Options], options: dict[str, Any]) -> dict[str, Any]:
-    """Check a built-in's options, and return them with their defaults filled in."""
-    known = [field.alias or name for name, field in model.model_fields.items()]
-    for name in options:
-        if name not in known:
-            raise unknown_option_error(use, name, known)
-    try:
-        return model.model_validate(options).model_dump(by_alias=True, exclude_none=True)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = problem["loc"][0]
-        cause = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "missing":
-            raise NodeError(f'{use} needs the option "{name}": options = {{ {name} = ... }}.') from None
-        raise NodeError(f'{use}, option "{name}": {cause[0].lower()}{cause[1:]}.') from None
