@@ -7,6 +7,7 @@
 | `curriculum` | counts the rollouts that the bandit saves |
 | `curriculum_tiny` | makes the tasks and the model for `curriculum` |
 | `delayed` | compares the delayed gradient with the corrected one |
+| `sentiment` | compares sentiment against KL with TRL's, on GPT-2 with a reward model |
 | `two_trainers` | compares int8 with float32 gradients |
 | `ranks` | compares two FSDP2 ranks with one device |
 | `sharing` | compares learners that share groups with learners that train alone |

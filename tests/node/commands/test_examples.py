@@ -37,7 +37,13 @@ def stand_in_for_the_hubs_gsm8k(folder):
     )
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.parent.name)
+def example_case(path):
+    """An example that downloads a reward model is slow."""
+    marks = [pytest.mark.slow] if "builtin:reward_model" in path.read_text() else []
+    return pytest.param(path, id=path.parent.name, marks=marks)
+
+
+@pytest.mark.parametrize("example", list(map(example_case, EXAMPLES)))
 def test_an_example_passes_its_check_and_trains_a_tiny_model(example, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
