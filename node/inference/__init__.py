@@ -16,6 +16,9 @@ log-probabilities, for training and for verifying proofs, start with `packing`.
 | `prefix_tree` | merges a pack's sequences, so that each shared prefix is computed once |
 | `pack` | turns one such pass into log-probabilities and entropies, a chunk at a time |
 | `tree_attention` | attention over a prefix tree, a block of queries at a time |
+| `prefix_cache` | keeps the keys and values of episodes between their turns, within a budget |
+| `cached_passes` | teacher-forced passes that start from that cache, for verifying a turn |
+| `cached_attention` | the tree and the attention of one such pass |
 | `custom_attention` | makes a transformers model use either of our attentions |
 | `head` | runs the LM head separately from the rest of the model |
 | `probing` | tests a fast path against a plain forward pass |

@@ -34,6 +34,11 @@ class LMHead:
         """Map hidden states [positions, hidden] to float32 logits [positions, vocabulary]."""
         return self._run_head(hidden_states) if self.is_separable else hidden_states
 
+    @property
+    def chunk_size(self) -> int:
+        """How many positions have their logits computed at once."""
+        return max(self._policy.plan.passes.chunk_logits // self._policy.vocab_size, 1)
+
     @cached_property
     @torch.no_grad()
     def is_separable(self) -> bool:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..policy.memory_plan import KEPT_CHUNKS
 from ..records import Rollout, unpack_ids
+from .head import LMHead
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,23 @@ class Pack:
     lm_head: Callable[[Tensor], Tensor]
     chunk_size: int
     """How many rows have their logits computed at once."""
+
+    @classmethod
+    def run(
+        cls,
+        members: list[TokenSequence],
+        nodes_by_member: Sequence[Sequence[int]],
+        run_model: Callable[[list[int]], Tensor],
+        lm_head: LMHead,
+    ) -> Self:
+        """Build a pack, given the nodes of its tree that predict each member's sampled tokens.
+
+        `run_model(nodes)` returns the hidden states of those nodes.
+        """
+        kept_nodes = sorted(set().union(*nodes_by_member))
+        row_of_node = {node: row for row, node in enumerate(kept_nodes)}
+        rows = [[row_of_node[node] for node in nodes] for nodes in nodes_by_member]
+        return cls(members, rows, run_model(kept_nodes), lm_head.logits, lm_head.chunk_size)
 
     def sequence_logits(self) -> Iterator[Tensor]:
         """Yield each member's logits [its sampled tokens, vocabulary], without chunking."""

@@ -4,15 +4,18 @@ Sequences are merged into a prefix tree. The tree's nodes go through the model a
 explicit positions and an attention in which each node sees only its ancestors. So a group pays for its prompt
 once, and identical completions cost as much as one. How sequences are packed depends on their tokens alone,
 which keeps every result the same, bit for bit, whoever generated them and in whatever order they arrived.
+
+The exception is `Packer.forward_cached`, which verifies an episode's turn from the keys and values of its
+earlier ones. Its rounding depends on what is cached, so it may decide verdicts but no gradient.
 """
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +26,12 @@ from ..errors import NodeError, describe_error
 from ..policy.compute import shareable_device
 from ..policy.memory import is_out_of_memory, release_cached_memory
 from ..policy.model import Policy
+from .cached_passes import CachedPasses
 from .custom_attention import has_only_attention_layers, linear_memory_attention
 from .engine import Engine, TransformersEngine
 from .head import LMHead
 from .pack import Pack, PackedPass, TokenSequence
+from .prefix_cache import PrefixCache
 from .prefix_tree import PrefixTree
 from .probing import logits_agree, probe_sequences
 from .tree_attention import KeysAndValues, TreeAttention
@@ -57,6 +62,9 @@ class Packer:
         self.default_budget = policy.plan.passes.pack_tokens
         self.free_memory: Callable[[], None] = lambda: None
         """Called to free any graphs that wait for a backward pass: if memory runs out, and before a cast."""
+        self.graph_bytes: Callable[[], int] = lambda: 0
+        """Called for the memory that such graphs take. Cached keys and values get what they leave."""
+        self._cache = PrefixCache()
         self._lm_head = LMHead(policy)
         self._oom_count = 0
         """How often memory has run out. `retry_on_oom` says what follows from it."""
@@ -74,11 +82,16 @@ class Packer:
             return 0
         return math.inf if spare is None else spare
 
+    @property
+    def cached_bytes(self) -> int:
+        """How much of `spare_activation_bytes` the keys and values of `forward_cached` take at present."""
+        return self._cache.size
+
     def retry_on_oom(self, work: Callable[[], T]) -> T:
         """Return `work()`, retrying it whenever memory runs out.
 
         The first retry turns on gradient checkpointing, and each further one halves the packs. Later calls
-        keep those settings.
+        keep those settings. Before any of that, cached keys and values are freed, which changes no gradient.
         """
         oom_count_before = self._oom_count
         while True:
@@ -89,6 +102,10 @@ class Packer:
                     # Pack sizes set the order of floating-point sums, so failed work must not change them.
                     self._oom_count = oom_count_before
                     raise
+            if self._cache.size:
+                self._cache.back_off()
+                log.warning("out of memory; retrying without cached keys and values")
+                continue
             if max(self.default_budget, NO_GRAD_PACK_TOKENS) >> self._halvings <= 1:
                 raise NodeError(
                     f"Even one rollout at a time takes more memory than {self.policy.device} has. Lower "
@@ -110,6 +127,22 @@ class Packer:
         """
         for tree, should_recompute in self._plan(sequences, budget, recompute):
             yield self._run(tree, self._support, should_recompute)
+
+    def forward_cached(self, owner: Hashable, sequences: Sequence[TokenSequence]) -> Iterator[PackedPass]:
+        """Do as `forward` does, but run only what no earlier call with `owner` has. Use it without gradients.
+
+        All calls with one `owner` must be under the same weights. The new keys and values are kept as far as
+        memory allows, until `drop_cached`.
+        """
+        if not self._can_cache:
+            return self.forward(sequences)
+        budget = max(self.default_budget, NO_GRAD_PACK_TOKENS)
+        passes = CachedPasses(self.policy, self._lm_head, self._cache, owner, self._cache_room)
+        return passes.forward(sequences, budget)
+
+    def drop_cached(self, is_unwanted: Callable[[Any], bool]) -> None:
+        """Free the keys and values that `forward_cached` keeps for some owners. Runs on the model thread."""
+        self._cache.drop(is_unwanted)
 
     def pack(self, members: Sequence[TokenSequence], *, recompute: bool) -> Pack:
         """Run `members` as a single pack, which another packer has planned."""
@@ -155,6 +188,7 @@ class Packer:
     @contextmanager
     def engine(self, dtype: torch.dtype = torch.float32) -> Iterator[Engine]:
         """Yield an engine that generates in `dtype` on this packer's devices. Run no pack in the block."""
+        self._cache.drop()  # The engine's KV cache takes its room.
         if dtype != self.policy.model.dtype:
             self.free_memory()
         with self.policy.computing_in(dtype):
@@ -212,6 +246,16 @@ class Packer:
         return logits_agree(logits, expected, self.policy.model.dtype)
 
     @property
+    def _can_cache(self) -> bool:
+        """Whether `forward_cached` can use the cache. Once packs have run out of memory, none is spare."""
+        return self.policy.model.dtype == torch.float32 and not self._oom_count and self._can_continue
+
+    def _cache_room(self) -> float:
+        """Return how much memory cached keys and values may take at present."""
+        spare = self.spare_activation_bytes
+        return self.policy.plan.cache_bytes if math.isinf(spare) else spare - self.graph_bytes()
+
+    @property
     def _halvings(self) -> int:
         """How often packs have been halved for lack of memory."""
         return max(self._oom_count - 1, 0)
@@ -252,13 +296,14 @@ class Packer:
     ) -> Pack:
         """Run a tree through the model, up to the LM head."""
         policy = self.policy
+        if self._cache.size and torch.is_grad_enabled() and policy.plan.activation_bytes is not None:
+            graph = policy.plan.graph_bytes(policy.shape, len(tree.nodes), recompute=recompute)
+            self._cache.shrink_to(self._cache_room() - graph)
         # A token is predicted at the node of the token before it.
         nodes_by_member = [
             [path[index - 1] - tree.start for index in member.sampled]
             for member, path in zip(tree.members, tree.paths, strict=True)
         ]
-        kept_nodes = sorted(set().union(*nodes_by_member))
-        keep = torch.tensor(kept_nodes, device=policy.device)
         inputs = {"input_ids": torch.tensor([[token for _, token in tree.nodes]], device=policy.device)}
         attention = None
         if support is not _Support.NONE:
@@ -271,17 +316,19 @@ class Packer:
             else partial(linear_memory_attention, policy.device)
         )
         should_checkpoint = recompute and torch.is_grad_enabled()
-        with (
-            attending(),
-            _gradient_checkpointing(policy.model, attending) if should_checkpoint else nullcontext(),
-        ):
-            hidden_states = self._lm_head.hidden_states(keep, **inputs, use_cache=False)
-        if attention:
-            attention.require_all_windows(policy)
-        row_of_node = {node: row for row, node in enumerate(kept_nodes)}
-        rows = [[row_of_node[node] for node in nodes] for nodes in nodes_by_member]
-        chunk_size = max(policy.plan.passes.chunk_logits // policy.vocab_size, 1)
-        return Pack(tree.members, rows, hidden_states, self._lm_head.logits, chunk_size)
+
+        def run_model(kept_nodes: list[int]) -> Tensor:
+            keep = torch.tensor(kept_nodes, device=policy.device)
+            with (
+                attending(),
+                _gradient_checkpointing(policy.model, attending) if should_checkpoint else nullcontext(),
+            ):
+                hidden_states = self._lm_head.hidden_states(keep, **inputs, use_cache=False)
+            if attention:
+                attention.require_all_windows(policy)
+            return hidden_states
+
+        return Pack.run(tree.members, nodes_by_member, run_model, self._lm_head)
 
 
 @contextmanager

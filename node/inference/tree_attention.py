@@ -99,8 +99,8 @@ class TreeAttention(CustomAttention):
         is_plain_sequence = (
             self._depth == len(query[0]) == len(key[0]) <= (params.sliding_window or self._depth)
         )
-        if is_plain_sequence and _has_fused_kernel(params, query.device):
-            return _fused_attention(query, key, value, params, is_causal=True).transpose(0, 1)
+        if is_plain_sequence and has_fused_kernel(params, query.device):
+            return fused_attention(query, key, value, params, is_causal=True).transpose(0, 1)
         blocks = self.blocks(params)
         if len(blocks) == 1:
             parts = _parts_of(blocks[0], query, key, value) if self._start else (query, key, value)
@@ -113,7 +113,7 @@ class TreeAttention(CustomAttention):
         if params not in self._blocks:
             device = self._device_nodes.device
             is_shallow_on_cpu = device.type == "cpu" and self._depth <= _SHALLOW_TREE
-            size = LARGE_BLOCK if _has_fused_kernel(params, device) and not is_shallow_on_cpu else SMALL_BLOCK
+            size = LARGE_BLOCK if has_fused_kernel(params, device) and not is_shallow_on_cpu else SMALL_BLOCK
             starts = range(0, self._nodes.shape[1] - self._start, size)
             self._blocks[params] = [self._block(slice(start, start + size), params) for start in starts]
         return self._blocks[params]
@@ -127,11 +127,7 @@ class TreeAttention(CustomAttention):
         is_visible = (key_ranks <= query_ranks) & (query_ranks < key_ends)  # [queries, keys]
         if params.sliding_window:
             is_visible &= key_positions > query_positions - params.sliding_window
-        if not params.softcap:
-            return _fused_attention(query, key, value, params, attn_mask=is_visible)
-        scores = query.unflatten(0, (len(key), -1)) @ key[:, None].mT  # [kv_heads, group, queries, keys]
-        weights = params.weights(scores.float(), torch.where(is_visible, 0.0, -torch.inf))
-        return (weights.to(value.dtype) @ value[:, None]).flatten(0, 1)
+        return masked_attention(query, key, value, params, is_visible)
 
     def _block(self, queries: slice, params: AttentionParams) -> _Block:
         query_nodes = slice(self._start + queries.start, self._start + queries.stop)
@@ -187,12 +183,23 @@ def _parts_of(block: _Block, query: Tensor, key: Tensor, value: Tensor) -> tuple
     return query[:, block.queries], key[:, block.keys], value[:, block.keys]
 
 
-def _has_fused_kernel(params: AttentionParams, device: torch.device) -> bool:
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, is_visible: Tensor
+) -> Tensor:
+    """Return the output [heads, queries, head_dim] of attention under a mask [queries, keys]."""
+    if not params.softcap:
+        return fused_attention(query, key, value, params, attn_mask=is_visible)
+    scores = query.unflatten(0, (len(key), -1)) @ key[:, None].mT  # [kv_heads, group, queries, keys]
+    weights = params.weights(scores.float(), torch.where(is_visible, 0.0, -torch.inf))
+    return (weights.to(value.dtype) @ value[:, None]).flatten(0, 1)
+
+
+def has_fused_kernel(params: AttentionParams, device: torch.device) -> bool:
     """Return whether torch attends without holding every score in memory. On MPS it does not, in training."""
     return not params.softcap and device.type != "mps"
 
 
-def _fused_attention(
+def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, **mask: Any
 ) -> Tensor:
     """Call torch's attention on tensors [heads or kv_heads, tokens, head_dim]."""

@@ -164,4 +164,5 @@ def build_for_inference(run: Run, device: torch.device) -> Policy:
     model = run.manifest.model
     shape = model_shape(model)
     plan = Machine.of(device).plan_inference(shape, Workload.of_run(run, shape))
-    return build_policy(model, device, plan=plan)
+    # It never generates and verifies at once, so verified turns are cached in the engine's budget.
+    return build_policy(model, device, plan=replace(plan, activation_bytes=plan.cache_bytes))

@@ -53,7 +53,7 @@ class MemoryPlan:
     """The budget of an engine's KV cache."""
     activation_bytes: int | None = None
     """The budget of the activations that wait for a backward pass. A pass that would exceed it uses gradient
-    checkpointing.
+    checkpointing. The keys and values of verified turns are cached in what they leave.
     """
     second_gradient: bool = False
     """Whether there is room to start on a step's gradient while the one before is still being applied."""

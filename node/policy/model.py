@@ -91,6 +91,11 @@ class Policy:
         return self.shape.context
 
     @property
+    def cache_token_bytes(self) -> int:
+        """The memory that one token's keys and values take, in the dtype that the model computes in."""
+        return self.shape.cache_per_token * self.model.dtype.itemsize
+
+    @property
     def attention_windows(self) -> set[int]:
         """The sizes of the sliding or chunked attention windows that the model's config declares."""
         sizes = (getattr(self.config, name, None) for name in _WINDOW_SETTINGS)

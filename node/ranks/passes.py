@@ -93,6 +93,10 @@ class ShardedPacker(Packer):
     def continued_size(self, budget: int) -> int:
         return 0
 
+    @property
+    def _can_cache(self) -> bool:
+        return False
+
     @cached_property
     def can_pack(self) -> bool:
         replies = self._coordinator.ask(requests.TryPacking(), requests.PackingSupport)
