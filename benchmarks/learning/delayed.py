@@ -16,20 +16,17 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-import torch
-
 from benchmarks import ROOT
 from benchmarks.common import SMALL, heading, parser, row
 from benchmarks.speed.jobs import Job, write_run_file
 from kit.reference_trainer import WORKER, ReferenceTrainer, signed_answer_for
 from rollswarm.node.config.settings import read_tables
 from rollswarm.node.inference.engine import TransformersEngine
-from rollswarm.node.inference.pack import TokenSequence
 from rollswarm.node.lifecycle import keep_freed_memory
-from rollswarm.node.records import Group, Lease, Turn, build_rollout, unfinished_episodes
+from rollswarm.node.records import Group, Lease, Turn
 from rollswarm.node.rollouts.curriculum import with_advantage_scale
 from rollswarm.node.rollouts.plan import plan
-from rollswarm.node.tasks.evaluation import evaluate_tasks
+from rollswarm.node.tasks.evaluation import evaluate_tasks, rollouts_of, sample_episodes
 
 JOBS = ("reference", "game")
 BASELINE = ("corrected", 1)
@@ -72,9 +69,8 @@ class Trial(NamedTuple):
 class TrustingTrainer(ReferenceTrainer):
     """A trainer that generates each turn of a step in one batch, and verifies nothing."""
 
-    def __init__(self, run_file, home, rule):
+    def __init__(self, run_file, home):
         super().__init__(run_file, home)
-        self._rule = rule
         self._engine = TransformersEngine(self.context.policy)
 
     def groups(self, step):
@@ -88,8 +84,7 @@ class TrustingTrainer(ReferenceTrainer):
         groups = []
         for group, scores in zip(unscored, scored, strict=True):
             group = with_advantage_scale(state, scores.applied_to(group))
-            needs_logprobs = self._rule == "corrected" and group.slot.lag and not group.is_flat
-            groups.append(self._with_behaviour_logprobs(group) if needs_logprobs else group)
+            groups.append(self.updater.with_repeatable_logprobs(group))
         return groups
 
     def held_out_rewards(self):
@@ -101,58 +96,38 @@ class TrustingTrainer(ReferenceTrainer):
         return [group.scores.rewards[0] for group in scored]
 
     def _sample_groups(self, slots, tasks):
-        """Sample every slot's episodes, a turn at a time."""
-        temperature = self.run.state.recipe.sampling.temperature
-        groups = [Group(slot=slot, temperature=temperature, rollouts=()) for slot in slots]
-        jobs = dict(enumerate(map(self.job, slots)))
-        while jobs:
-            answers = self._engine.generate(list(jobs.values()))
-            for (index, job), completions in zip(list(jobs.items()), answers, strict=True):
-                groups[index] = self._with_turn(groups[index], tasks[index], job, completions)
-                jobs[index] = job.next_turn(unfinished_episodes(groups[index].rollouts))
-            jobs = {index: job for index, job in jobs.items() if job}
-        return groups
+        """Sample every slot's episodes, with the jobs that come together in one batch."""
+        jobs = list(map(self.job, slots))
+        slot_of = {job.nonce: slot for job, slot in zip(jobs, slots, strict=True)}
+        turns = {slot: [] for slot in slots}
 
-    def _with_turn(self, group, task, job, completions):
-        """Add an answer to a group. Its log-probabilities are empty, so that a loss that reads them fails."""
-        lease = Lease(
-            run=self.run.id, worker=WORKER.id, serial=0, slot=group.slot, turn=len(group.turns), job=job
-        )
-        signed = signed_answer_for(lease, completions)
-        turn = Turn(lease=signed.lease, answer=signed.answer, logit_error=0.0, least_lead=0.0)
-        replies = [build_rollout(job, *pair, b"") for pair in zip(job.rows, completions, strict=True)]
-        runner = self.context.suite.episode_runner
-        rollouts = runner.advance(task, group.rollouts, replies, self.context.prompts).result()
-        return group.model_copy(update={"turns": (*group.turns, turn), "rollouts": rollouts})
+        def record(job, completions):
+            """The log-probabilities are empty, so that a loss that reads them fails."""
+            slot = slot_of[job.nonce]
+            signed = signed_answer_for(
+                Lease(run=self.run.id, worker=WORKER.id, serial=0, slot=slot, job=job), completions
+            )
+            turns[slot].append(
+                Turn(lease=signed.lease, answer=signed.answer, logit_error=0.0, least_lead=0.0)
+            )
+            answered = Group(slot=slot, temperature=job.temperature, rollouts=rollouts_of(job, completions))
+            return answered.replies_as_turn(len(turns[slot]) - 1)
 
-    @torch.no_grad()
-    def _with_behaviour_logprobs(self, group):
-        """Fill them in for every turn with one pass. The policy must be the version that sampled."""
-        packs = self.packer.forward([TokenSequence.of_rollout(rollout) for rollout in group.rollouts])
-        logprobs = [values for pack in packs for values in pack.compute_logprobs(group.temperature).logprobs]
-        rollouts = tuple(_with_logprobs(*pair) for pair in zip(group.rollouts, logprobs, strict=True))
-        return group.model_copy(update={"rollouts": rollouts})
+        def sample(wave):
+            return list(map(record, wave, self._engine.generate(wave)))
 
-
-def _with_logprobs(rollout, logprobs):
-    remaining, segments = logprobs.numpy().astype("<f4").tobytes(), []
-    for segment in rollout.segments:
-        size = len(segment.tokens)  # Ids and log-probabilities both take four bytes a token.
-        if segment.behaviour_logprobs is None:
-            segments.append(segment)
-        else:
-            segments.append(segment.model_copy(update={"behaviour_logprobs": remaining[:size]}))
-            remaining = remaining[size:]
-    return rollout.model_copy(update={"segments": tuple(segments)})
+        all_rollouts = sample_episodes(self.context.suite, self.context.prompts, tasks, jobs, sample)
+        return [
+            Group(slot=slot, temperature=job.temperature, turns=turns[slot], rollouts=rollouts)
+            for slot, job, rollouts in zip(slots, jobs, all_rollouts, strict=True)
+        ]
 
 
 def train(trial):
     """Return a run's held-out score, that score's standard error over tasks, and the CPU-seconds it took."""
     started = time.process_time()
     with tempfile.TemporaryDirectory() as scratch:
-        trainer = TrustingTrainer(
-            write_run_file(Path(scratch), trial.tables), Path(scratch, "home"), trial.rule
-        )
+        trainer = TrustingTrainer(write_run_file(Path(scratch), trial.tables), Path(scratch, "home"))
         with trainer.run, closing(trainer.context.suite):
             trainer.train(trial.steps)
             rewards = trainer.held_out_rewards()

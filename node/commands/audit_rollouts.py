@@ -1,22 +1,21 @@
-"""Verifying again the rollouts and bans that a trainer committed, from the signed leases and answers alone.
+"""Verifying again the rollouts and bans that a trainer committed, from the signed answers alone."""
 
-A rollout's segments alternate: the prompt, a sampled turn, and in an episode an observation, another sampled
-turn, and so on. So turn `n` is segment `2 * n + 1`.
-"""
-
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
 from ...swarm.errors import BadMessage
+from ...swarm.wire import derive
 from ...verify import Suspicion
 from ..inference.packing import Packer
 from ..learner.offers import own_slots
-from ..recipe import Verification
+from ..recipe import MAX_TURNS, Verification
 from ..records import (
     Answer,
     Ban,
@@ -29,9 +28,16 @@ from ..records import (
     Lease,
     Offer,
     Rollout,
+    Row,
+    Segment,
     SignedAnswer,
+    Slot,
+    sequences_of,
+    split_turns,
+    turn_seeds,
     unpack_floats,
     unpack_ids,
+    with_whole_prompts,
 )
 from ..rollouts.calibration import OVERFLOW_DRIFT, honest_drift
 from ..rollouts.plan import job_for, plan, resample_slot
@@ -49,6 +55,13 @@ _BAN_TOLERANCE_SCALE = 0.8
 Our arithmetic is not the trainer's, and a cheat may stay right at the limit so that its ban looks unfounded.
 """
 _NOT_SIGNED = "what was trained on is not what the worker signed"
+_WRONG_JOB = "its lease is not the job of its slot"
+
+
+class _VerifiedAnswer(NamedTuple):
+    job: Job
+    """With its whole prompts."""
+    rollouts: tuple[Rollout, ...]
 
 
 def recheck_step(
@@ -90,8 +103,9 @@ def recheck_ban(before: RunState, ban: Ban, evidence: BanEvidence, packer_at: Pa
         if lease.worker != ban.peer or lease.slot.version > before.step:
             raise BadMessage(f"the evidence against {ban.peer} is not its work")
         packer = packer_at(lease.slot.version)
-        _require_runnable(lease, packer)
-        verdict = verify_answer(packer, lease.job, completions, tolerance)
+        job = signed.whole_job
+        _require_runnable(job, packer)
+        verdict = verify_answer(packer, job, completions, tolerance)
         suspicion = suspicion.after(verdict.evidence, tolerance)
     if not suspicion.proven:
         raise BadMessage(f"the evidence against {ban.peer} does not prove that it cheated")
@@ -125,48 +139,78 @@ def _require_learner_groups(before: RunState, batch: Batch) -> Sequence[Group]:
 
 
 def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], packer_at: PackerAt) -> None:
-    """Check each turn against its proof, and that each continues the one before.
+    """Check each answer against its proof, and each turn of each rollout against the row that it came from.
 
-    An environment's observations cannot be checked, so they are taken on the trainer's word.
+    What an environment or an agent put into a prompt cannot be checked, so it is taken on the trainer's word.
     """
     sampling = state.recipe.sampling
-    rollouts = group.rollouts
-    packer = packer_at(group.slot.version)
-    if len(rollouts) != sampling.group_size or not all(map(_segments_alternate, rollouts)):
+    if len(group.rollouts) != sampling.group_size or not all(map(_segments_alternate, group.rollouts)):
         raise BadMessage(_NOT_SIGNED)
-    if len(group.turns) != max(len(rollout.segments) // 2 for rollout in rollouts):
-        raise BadMessage(f"it has {len(group.turns)} turns, and its rollouts do not")
-    prompt = group.turns[0].lease.open(Lease).job.rows[0].prompt
-    job = job_for(group.slot, unpack_ids(prompt), sampling, stop_ids)
-    for turn_index, turn in enumerate(group.turns):
+    packer = packer_at(group.slot.version)
+    try:
+        answers = _recheck_answers(state, group, stop_ids, packer)
+    finally:
+        packer.drop_cached(lambda slot: slot == group.slot)
+    all_origins = group.origins()
+    used_rows = Counter(origin for origins in all_origins for origin in origins)
+    for sample, (rollout, origins) in enumerate(zip(group.rollouts, all_origins, strict=True)):
+        for (prompt, reply), (turn, row) in zip(split_turns(rollout), origins, strict=True):
+            if turn >= len(answers) or row >= len(answers[turn].rollouts) or used_rows[turn, row] > 1:
+                raise BadMessage("it has a turn without an answer of its own")
+            job, verified = answers[turn]
+            if not _has_right_seed(job, job.rows[row], sample) or prompt != job.rows[row].prompt:
+                raise BadMessage(_WRONG_JOB)
+            if not _reply_matches(rollout, reply, verified[row]):
+                raise BadMessage(_NOT_SIGNED)
+
+
+def _recheck_answers(
+    state: RunState, group: Group, stop_ids: tuple[int, ...], packer: Packer
+) -> list[_VerifiedAnswer]:
+    """Check that each of a group's leases has the run's settings, and that each answer's proof passes."""
+    sampling = state.recipe.sampling
+    sequences: dict[bytes, bytes] = {}
+    answers: list[_VerifiedAnswer] = []
+    for turn in group.turns:
         lease, completions = _open_signed_answer(state, turn)
-        is_expected_lease = lease.slot == group.slot and lease.turn == turn_index and lease.job == job
-        if not is_expected_lease or group.temperature != job.temperature:
-            raise BadMessage("its lease is not the job of its slot")
-        _require_runnable(lease, packer)
-        verdict = _verify_leniently(packer, job, completions, state.verification)
+        job = with_whole_prompts(lease.job, sequences)
+        expected = job_for(group.slot, unpack_ids(job.rows[0].prompt), sampling, stop_ids)
+        if job.may_continue and group.has_episodes:
+            rows = tuple(row for row in job.rows if row.limit <= sampling.max_tokens)
+            expected = expected.model_copy(update={"rows": rows, "may_continue": True})
+        elif answers and group.has_episodes:  # Release 0.1.0 gave each turn of a group a nonce of its own.
+            rows = tuple(row for row in job.rows if row.limit == sampling.max_tokens)
+            nonce = derive("next turn", answers[-1].job.nonce)
+            expected = expected.model_copy(update={"rows": rows, "nonce": nonce})
+        elif answers:
+            raise BadMessage(f"it has {len(group.turns)} turns, and its rollouts do not")
+        if lease.slot != group.slot or job != expected or group.temperature != job.temperature:
+            raise BadMessage(_WRONG_JOB)
+        _require_runnable(job, packer)
+        verdict = _verify_leniently(packer, group.slot, job, completions, state.verification)
         if verdict.discard_reason is not None:
             raise BadMessage(f"its proof fails ({verdict.detail})")
-        for row, verified in zip(job.rows, verdict.rollouts, strict=True):
-            if not _turn_matches(rollouts[row.sample], turn_index, verified, may_be_cut=bool(sampling.stop)):
-                raise BadMessage(_NOT_SIGNED)
-        next_prompts = {
-            sample: _tokens_before(rollout, turn_index + 1)
-            for sample, rollout in enumerate(rollouts)
-            if len(rollout.segments) > 2 * (turn_index + 1)
-        }
-        job = job.next_turn(next_prompts) or job
+        sequences |= sequences_of(job, completions)
+        answers.append(_VerifiedAnswer(job, verdict.rollouts))
+    return answers
+
+
+def _has_right_seed(job: Job, row: Row, sample: int) -> bool:
+    """Return whether a row has a seed that rollout `sample` gets for such a request."""
+    if not job.may_continue:
+        return row.sample == sample
+    return row.sample in itertools.islice(turn_seeds(sample, row.prompt, row.limit), 2 * MAX_TURNS)
 
 
 def _verify_leniently(
-    packer: Packer, job: Job, completions: Sequence[Completion], verification: Verification
+    packer: Packer, slot: Slot, job: Job, completions: Sequence[Completion], verification: Verification
 ) -> GroupVerdict:
     """Verify an answer, and fail it only if it is far worse than our own honest work on the same job.
 
     Our arithmetic is not the trainer's, so an answer that the trainer rightly accepted may look worse here.
     """
     tolerance = tolerance_of(verification)
-    verdict = verify_answer(packer, job, completions, tolerance.doubtful)
+    verdict = verify_answer(packer, job, completions, tolerance.doubtful, slot)
     if verdict.discard_reason is None or not verdict.evidence:
         return verdict
     drift = honest_drift(packer, [job], verification)
@@ -186,36 +230,29 @@ def _open_signed_answer(state: RunState, signed: SignedAnswer) -> tuple[Lease, t
     return lease, answer.completions
 
 
-def _require_runnable(lease: Lease, packer: Packer) -> None:
-    if not packer.policy.can_run(lease.job):
+def _require_runnable(job: Job, packer: Packer) -> None:
+    if not packer.policy.can_run(job):
         raise BadMessage("a lease does not fit the model")
 
 
 def _segments_alternate(rollout: Rollout) -> bool:
-    """Return whether given and sampled segments alternate. Only an episode may have more than one pair."""
+    """Return whether given and sampled segments alternate. Only an episode may have any number of pairs."""
     is_sampled = [segment.behaviour_logprobs is not None for segment in rollout.segments]
-    turns = max(len(is_sampled) // 2, 1) if rollout.episode else 1
-    return is_sampled == [False, True] * turns
+    turns = len(is_sampled) // 2 if rollout.episode else 1
+    return is_sampled == [False, True] * turns and (turns > 0 or rollout.reward is None)
 
 
-def _tokens_before(rollout: Rollout, turn: int) -> bytes:
-    """Return the packed tokens that were the prompt of a rollout's `turn`."""
-    return b"".join(segment.tokens for segment in rollout.segments[: 2 * turn + 1])
+def _reply_matches(stored: Rollout, trained: Segment, verified: Rollout) -> bool:
+    """Return whether a reply that was trained on is the completion that the worker signed.
 
-
-def _turn_matches(stored: Rollout, turn: int, verified: Rollout, may_be_cut: bool) -> bool:
-    """Return whether one turn of the rollout that was trained on is the completion that the worker signed.
-
-    With `may_be_cut`, an episode's turn may be a prefix of it, since it ends at its stop string. A plain
-    rollout is always stored whole.
+    An episode's may be a prefix of it, since it ends at any stop string. A plain rollout is stored whole.
     """
-    prompt, signed = verified.segments
-    trained = stored.segments[2 * turn + 1]
-    size = len(trained.tokens) if stored.episode and may_be_cut else len(signed.tokens)
+    _, signed = verified.segments
+    size = len(trained.tokens) if stored.episode else len(signed.tokens)
     recomputed_logprobs = (signed.behaviour_logprobs or b"")[:size]
     stored_logprobs = trained.behaviour_logprobs or b""
     return (
-        _tokens_before(stored, turn) == prompt.tokens
+        size > 0
         and trained.tokens == signed.tokens[:size]
         and len(stored_logprobs) == len(recomputed_logprobs)
         and (stored.episode is not None or stored.stopped == verified.stopped)

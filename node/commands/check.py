@@ -89,7 +89,7 @@ def dry_run(config: RunConfig, group_count: int, device: torch.device, activity:
             "No task is held out, so the run will have no score and no best version. See eval.tasks."
         )
     if episodes:
-        warnings += _episode_warnings(episodes, suite)
+        warnings += [*_episode_warnings(episodes, suite), *suite.episode_runner.warnings]
     warnings += _template_kwargs_warnings(context)
     thinking_note = advise_on_thinking(scored_groups, context.prompts)
 

@@ -55,6 +55,8 @@ def advise_on_lengths(
     lengths: Sequence[ReplyLength], settings: Settings, prompts: Prompts, tasks: Iterable[Task]
 ) -> LengthAdvice:
     """Suggest a limit that suits these replies, and that the run would accept with all of `tasks`."""
+    if not lengths:  # Every agent failed before its first request.
+        return LengthAdvice()
     limit = settings.sampling.max_tokens
     truncated_share = sum(length.is_truncated for length in lengths) / len(lengths)
     if truncated_share >= _TRUNCATED_SHARE:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from ...swarm.identity import short_id
-from ..records import Contribution, DiscardReason, Ending
+from ..records import FAILED_ENDINGS, Contribution, DiscardReason, Ending
 from ..report.activity import Phase
 from ..report.format import format_duration, format_size
 from ..report.live import Disk, LiveReports
@@ -56,6 +56,7 @@ _ENDING_REMEDIES = {
     Ending.TOOL_FAILED: "Most episodes end at a tool that failed. Fix it, or let the model try again, with "
     'episodes.on_tool_failure = "observe".',
     Ending.ENVIRONMENT_FAILED: "The environment fails in most episodes, so fix that first.",
+    Ending.AGENT_FAILED: "The agent fails in most episodes, so fix that first.",
 }
 
 Metrics = Mapping[str, float]
@@ -274,15 +275,12 @@ def check_rewards(moment: RunMoment) -> Iterator[Alert]:
     """Alert if a reward function fails in several steps, or leaves many rollouts unscored."""
     steps = _failure_window(moment)
 
-    def without_environment_failures(name: str) -> list[float]:
-        """Return a metric for each step, less the environments' failures, which have their own alert."""
-        return [
-            max(metrics.get(name, 0) - _episode_total([metrics], Ending.ENVIRONMENT_FAILED), 0)
-            for metrics in steps
-        ]
+    def without_failed_episodes(name: str) -> list[float]:
+        """Return a metric for each step, less the episodes that failed, which have their own alert."""
+        return [max(metrics.get(name, 0) - _failed_episodes(metrics), 0) for metrics in steps]
 
-    failures_by_step = without_environment_failures("reward_failures")
-    unscored = sum(without_environment_failures("invalid_rewards"))
+    failures_by_step = without_failed_episodes("reward_failures")
+    unscored = sum(without_failed_episodes("invalid_rewards"))
     rollouts = sum(metrics.get("groups", 0) for metrics in steps) * moment.recipe.sampling.group_size
     share = min(unscored / rollouts, 1.0) if rollouts else 0.0
     if not (_is_recurring(failures_by_step) or share >= UNSCORED_SHARE):
@@ -305,9 +303,10 @@ def check_rewards(moment: RunMoment) -> Iterator[Alert]:
 
 
 def _check_environment(moment: RunMoment) -> Iterator[Alert]:
-    """Alert if an environment fails in several steps, or in many episodes."""
+    """Alert if an environment or an agent fails in several steps, or in many episodes."""
     steps = _failure_window(moment)
-    failures_by_step = [_episode_total([metrics], Ending.ENVIRONMENT_FAILED) for metrics in steps]
+    failures_by_step = list(map(_failed_episodes, steps))
+    culprit = FAILED_ENDINGS[max(FAILED_ENDINGS, key=lambda ending: _episode_total(steps, ending))]
     failures = sum(failures_by_step)
     episodes = _episode_total(steps, "count")
     share = failures / episodes if episodes else 0.0
@@ -315,11 +314,15 @@ def _check_environment(moment: RunMoment) -> Iterator[Alert]:
         yield Alert(
             kind="failing_environment",
             severity="critical" if share >= CRITICAL_UNSCORED_SHARE else "warning",
-            text=f"An environment failed in {failures:,.0f} of the {episodes:,.0f} episodes of the last "
+            text=f"An {culprit} failed in {failures:,.0f} of the {episodes:,.0f} episodes of the last "
             f"{len(steps)} step(s), and those went unscored.",
             remedy="The trainer's screen and its node.log have the error. Fix it, or raise episodes.timeout "
             "if it was only slow. Try it with `rollswarm check RUN.toml`, and start `train` again.",
         )
+
+
+def _failed_episodes(metrics: Mapping[str, float]) -> float:
+    return sum(metrics.get(f"episodes/{ending}", 0) for ending in FAILED_ENDINGS)
 
 
 def _check_tools(moment: RunMoment) -> Iterator[Alert]:

@@ -419,9 +419,16 @@ class Move(Panel):
     turn: int
     """Its number, from 0."""
     given: str
-    """The observation that the model read before this turn. The first turn follows the prompt instead."""
+    """The observation that the model read before this turn.
+
+    The first turn has none, unless an agent gave it another prompt than the group's.
+    """
     tokens: int
     """How many of the sample's tokens belong to this turn."""
+    lease: int
+    """The `turn` of the `TurnRow` whose answer holds it."""
+    kept_tokens: int | None = None
+    """If an agent did not extend the turn before: how many tokens of an earlier one come before `given`."""
 
 
 class Outcome(Panel):
@@ -454,12 +461,12 @@ class Sample(Panel):
 
 
 class TurnRow(Panel):
-    """One turn of a group of episodes, which has its own worker and proof."""
+    """One lease of a group of episodes, which has its own worker and proof."""
 
     turn: int
     worker: str
     rollouts: int
-    """The number of episodes that reached this turn."""
+    """The number of turns that it holds."""
     logit_error: float | None
     """The largest mean logit error of any completion."""
     least_lead: float | None

@@ -5,7 +5,8 @@ A transcript shows nothing of a task but its prompt, so it cannot reveal the exp
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
@@ -47,6 +48,8 @@ _NO_TRACE = ProofTrace(errors=b"", leads=b"")
 
 _ProofAndTrace = tuple[bytes, ProofTrace]
 """The worker's proof of one completion, and what the verifier measured on it."""
+_Origin = tuple[int, int]
+"""One of a group's answers, and a row of it."""
 
 
 def is_displayable(group: Group) -> bool:
@@ -76,7 +79,9 @@ def build_group_rows(batch: Batch, detokenizer: Detokenizer) -> list[GroupRow]:
             workers=list(dict.fromkeys(group.workers)),
             source=group.slot.source,
             difficulty=group.slot.difficulty,
-            turns=len(group.turns) if group.rollouts[0].episode else None,
+            turns=max(len(rollout.segments) // 2 for rollout in group.rollouts)
+            if group.has_episodes
+            else None,
         )
 
     return [build_row(group) for group in batch.groups if is_displayable(group)]
@@ -95,14 +100,18 @@ class Transcriber:
         """Build the transcript of a group from a committed batch."""
         # A shared group's proof is about the sender's tokens, so it cannot be shown beside ours.
         turns = () if group.offer else group.turns
-        # A turn has a completion for each episode that reached it, in order, so each rollout takes the next.
-        proofs_by_turn = [_proofs_and_traces(turn) for turn in turns]
-        samples = [self._build_sample(group, index, proofs_by_turn) for index in range(len(group.rollouts))]
+        proofs = {
+            (number, row): (completion.proof, _trace_at(turn, row))
+            for number, turn in enumerate(turns)
+            for row, completion in enumerate(Answer.decode(turn.answer.body).completions)
+        }
+        samples = [self._build_sample(group, *entry, proofs) for entry in enumerate(group.origins())]
+        row_counts = Counter(number for number, _ in proofs)
         turn_rows = [
             TurnRow(
                 turn=number,
                 worker=turn.answer.signer,
-                rollouts=sum(len(sample.moves) > number for sample in samples),
+                rollouts=row_counts[number],
                 logit_error=turn.logit_error,
                 least_lead=turn.least_lead,
             )
@@ -135,11 +144,13 @@ class Transcriber:
         ]
 
     def _build_sample(
-        self, group: Group, index: int, proofs_by_turn: Sequence[Iterator[_ProofAndTrace]]
+        self, group: Group, index: int, origins: Sequence[_Origin], proofs: Mapping[_Origin, _ProofAndTrace]
     ) -> Sample:
         rollout = group.rollouts[index]
         kept = rollout.up_to_stop
-        tokens, moves = self._build_turns(kept, proofs_by_turn, MAX_TOKENS // len(group.rollouts))
+        tokens, moves = self._build_turns(kept, origins, proofs, MAX_TOKENS // len(group.rollouts))
+        if moves and (prompt := unpack_ids(kept.segments[0].tokens)) != _prompt_ids(group):
+            moves[0] = moves[0].model_copy(update={"given": self.detokenizer.text(prompt), "kept_tokens": 0})
         return Sample(
             index=index,
             text=_join_text(tokens),
@@ -152,15 +163,18 @@ class Transcriber:
         )
 
     def _build_turns(
-        self, rollout: Rollout, proofs_by_turn: Sequence[Iterator[_ProofAndTrace]], max_tokens: int
+        self,
+        rollout: Rollout,
+        origins: Sequence[_Origin],
+        proofs: Mapping[_Origin, _ProofAndTrace],
+        max_tokens: int,
     ) -> tuple[list[Token], list[Move]]:
-        """Return a rollout's sampled tokens and its turns, using up one proof of each turn it reached."""
+        """Return a rollout's sampled tokens and its turns. `origins` says where each one's proof is."""
         tokens: list[Token] = []
         moves: list[Move] = []
         segments = rollout.segments  # What the model read and what it sampled, alternately.
         for turn, (read, sampled) in enumerate(zip(segments[::2], segments[1::2], strict=False)):
-            proofs = proofs_by_turn[turn] if turn < len(proofs_by_turn) else iter(())
-            proof, trace = next(proofs, (b"", _NO_TRACE))
+            proof, trace = proofs.get(origins[turn], (b"", _NO_TRACE))
             turn_tokens = self._build_tokens(
                 Completion(tokens=sampled.tokens, proof=proof),
                 trace,
@@ -170,16 +184,26 @@ class Transcriber:
             )
             observation = self.detokenizer.text(unpack_ids(read.tokens)) if turn else ""
             tokens += turn_tokens
-            moves.append(Move(turn=turn, given=observation, tokens=len(turn_tokens)))
+            lease, _ = origins[turn]
+            kept_tokens = read.after[1] if read.after else None
+            moves.append(
+                Move(
+                    turn=turn,
+                    given=observation,
+                    tokens=len(turn_tokens),
+                    lease=lease,
+                    kept_tokens=kept_tokens,
+                )
+            )
         return tokens, moves
 
     def _transcribe_answer(
         self, signed: SignedAnswer, rejection: DiscardReason | None, max_tokens: int
     ) -> Transcript:
         """Build the transcript of one answer in ban evidence, which may be malformed in any way."""
-        lease = Lease.decode(signed.lease.body)
+        job = signed.whole_job
+        lease = Lease.decode(signed.lease.body).model_copy(update={"job": job})
         answer = Answer.decode(signed.answer.body)
-        job = lease.job
         prompt, histories = self._split_common_prompt(lease)
         samples: list[Sample] = []
         for index, (row, completion) in enumerate(zip(job.rows, answer.completions, strict=False)):
@@ -192,10 +216,12 @@ class Transcriber:
                 is_ban_evidence=True,
             )
             ids = unpack_ids(packed_ids)
-            moves = [Move(turn=lease.turn, given=histories[index], tokens=len(tokens))] if lease.turn else []
+            moves = []
+            if lease.turn:
+                moves = [Move(turn=lease.turn, given=histories[index], tokens=len(tokens), lease=lease.turn)]
             samples.append(
                 Sample(
-                    index=row.sample,
+                    index=index if job.may_continue else row.sample,
                     text=_join_text(tokens),
                     tokens=tokens,
                     moves=moves,
@@ -300,11 +326,6 @@ def _use_in_update(group: Group, batch: Batch) -> Literal["learned", "flat", "re
     return "flat" if group.is_flat else "learned"
 
 
-def _proofs_and_traces(turn: SignedAnswer) -> Iterator[_ProofAndTrace]:
-    completions = Answer.decode(turn.answer.body).completions
-    return ((completion.proof, _trace_at(turn, index)) for index, completion in enumerate(completions))
-
-
 def _trace_at(signed: SignedAnswer, index: int) -> ProofTrace:
     return signed.traces[index] if index < len(signed.traces) else _NO_TRACE
 
@@ -323,8 +344,8 @@ def _policy_version(group: Group) -> int:
 
 
 def _prompt_ids(group: Group) -> Sequence[int]:
-    segments = group.rollouts[0].segments
-    return unpack_ids(segments[0].tokens if segments else b"")
+    prompts = (rollout.segments[0].tokens for rollout in group.rollouts if rollout.segments)
+    return unpack_ids(next(prompts, b""))
 
 
 def _round_finite(value: float | None, digits: int) -> float | None:

@@ -10,6 +10,7 @@ To add a loss, either write a function and name it in the run file, as `use = "l
 | `updater` | keeps the optimizer at the ledger's last step, and makes the next version |
 | `losses` | the per-token formulas of the built-in losses, and how to add one |
 | `custom_loss` | calls and checks a loss function that the run file names |
+| `examples` | turns a scored group into the sequences of a training pass, with their advantages |
 | `objective` | advantages, the KL and entropy terms, and how a loss is averaged |
 | `one_pass` | the gradient at the version that sampled, from the forward pass that verifies each group |
 | `gradient` | the gradient of a whole batch at the current version, with importance ratios |

@@ -1,8 +1,9 @@
 """The forward and backward passes that give a batch's gradient, as an unnormalised sum and its count."""
 
+import io
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +16,14 @@ from torch import Tensor
 from ..config.user_code import LoadedCode
 from ..errors import NodeError
 from ..inference.engine import ProgressCallback
-from ..inference.pack import PackOutput, TokenSequence
+from ..inference.pack import PackOutput
 from ..inference.packing import Packer
 from ..policy.compute import deterministic_backward
 from ..policy.precision import bfloat16_backward, has_fast_bfloat16
 from ..recipe import Loss, Recipe
-from ..records import Group, Rollout
+from ..records import Group
 from .custom_loss import CustomLoss
+from .examples import Example, examples_of, normalizer_of
 from .losses import LossInputs
 from .objective import Objective
 
@@ -88,26 +90,6 @@ class MicroBatchConfig:
         return cls(training.micro_batch_tokens, training.gradient_checkpointing, autocast, in_backward)
 
 
-@dataclass(frozen=True)
-class Example:
-    """One rollout, as a training pass needs it."""
-
-    sequence: TokenSequence
-    behaviour_logprobs: bytes | None
-    """None if the policy is the version that sampled it. The ratio is then 1, whichever pass verified it."""
-    advantage: float
-    temperature: float
-
-    @classmethod
-    def from_rollout(cls, group: Group, rollout: Rollout, advantage: float) -> Self:
-        """Prepare one of a group's rollouts."""
-        behaviour_logprobs = None
-        if group.slot.lag:
-            behaviour_logprobs = b"".join(segment.behaviour_logprobs or b"" for segment in rollout.segments)
-        sequence = TokenSequence.of_rollout(rollout)
-        return cls(sequence, behaviour_logprobs, advantage * group.advantage_scale, group.temperature)
-
-
 def compute_gradient(
     packer: Packer,
     groups: Sequence[Group],
@@ -115,20 +97,17 @@ def compute_gradient(
     reference: OpenReference | None = None,
     progress: ProgressCallback = lambda done, total: None,
     micro_batching: MicroBatchConfig = MicroBatchConfig(),
+    between_packs: Callable[[], None] = lambda: None,
 ) -> Gradient:
     """Compute the gradient of the groups' loss, summed in their order, with importance ratios where they lag.
 
     A pack may hold several groups. A rollout that can add nothing is counted, but never run.
+    `between_packs` may use the model for passes without a gradient, and must leave its weights as they were.
     """
-    unmasked = [
-        (group, rollout, advantage)
-        for group in groups
-        for rollout, advantage in objective.unmasked_rollouts(group.rollouts).values()
-    ]
     examples = [
-        Example.from_rollout(group, rollout, advantage)
-        for group, rollout, advantage in unmasked
-        if advantage or objective.needs_every_rollout
+        example
+        for group in groups
+        for example in examples_of(group, objective, is_off_policy=group.slot.lag > 0)
     ]
     reference_logprobs = compute_reference_logprobs(examples, objective, reference, micro_batching, progress)
 
@@ -138,11 +117,12 @@ def compute_gradient(
                 for output, span in _forward_packs(packer, examples, micro_batching, objective.needs_entropy):
                     backward(output, examples[span], reference_logprobs[span], objective)
                     progress(span.stop, len(examples))
+                    between_packs()
             return packer.gradient()
         finally:
             packer.zero_gradient()
 
-    count = sum(objective.rollout_normalizer(rollout) for _, rollout, _ in unmasked)
+    count = sum(normalizer_of(group, objective) for group in groups)
     return Gradient(packer.retry_on_oom(accumulate), count)
 
 
@@ -159,6 +139,30 @@ def compute_reference_logprobs(
     assert reference is not None, "this loss needs version 0"
     with reference() as packer:
         return packer.retry_on_oom(lambda: _compute_logprobs(packer, examples, micro_batching, progress))
+
+
+def with_repeatable_logprobs(packer: Packer, group: Group, objective: Objective) -> Group:
+    """Compute again the behaviour log-probabilities of the episodes that are trained on.
+
+    The last bits of those from verification depend on which turns shared a pass, and so on timing. Importance
+    ratios would carry that into the gradient. The packer's policy must be the version that sampled.
+    """
+    examples = examples_of(group, objective)
+    all_logprobs = packer.retry_on_oom(
+        lambda: _compute_logprobs(packer, examples, MicroBatchConfig(), lambda done, total: None)
+    )
+    segments = [list(rollout.segments) for rollout in group.rollouts]
+    for example, logprobs in zip(examples, all_logprobs, strict=True):
+        packed = io.BytesIO(logprobs.cpu().numpy().astype("<f4").tobytes())
+        own = segments[example.sample]
+        for index in (2 * turn + 1 for turn in example.turns):
+            # Ids and log-probabilities both take four bytes a token.
+            own[index] = own[index].model_copy(
+                update={"behaviour_logprobs": packed.read(len(own[index].tokens))}
+            )
+    pairs = zip(group.rollouts, segments, strict=True)
+    rollouts = tuple(rollout.model_copy(update={"segments": tuple(own)}) for rollout, own in pairs)
+    return group.model_copy(update={"rollouts": rollouts})
 
 
 def dry_run_loss(
@@ -217,15 +221,24 @@ def backward(
         _behaviour_logprobs(example, logprobs)
         for example, logprobs in zip(examples, output.logprobs, strict=True)
     )
-    advantages = output.logprobs[0].new_tensor([example.advantage for example in examples])
+    advantages = _advantages(examples, output.logprobs[0])
     entropies = output.entropies or itertools.repeat(None)
     rollouts = map(LossInputs, output.logprobs, behaviour_logprobs, advantages, reference_logprobs, entropies)
-    loss = torch.stack([objective.rollout_loss(inputs) for inputs in rollouts]).sum()
+    shares = (example.share for example in examples)
+    loss = torch.stack(list(map(objective.rollout_loss, rollouts, shares))).sum()
     try:
         if loss.requires_grad:
             deterministic_backward(loss)
     except RuntimeError as error:  # For instance, a custom loss has changed a tensor in place.
         raise objective.custom.wrap_error(error) if objective.custom else error from None
+
+
+def _advantages(examples: Sequence[Example], like: Tensor) -> Iterable[Tensor]:
+    """Make each example's advantage a tensor. Scalars reach the device in one copy."""
+    advantages = [example.advantage for example in examples]
+    if any(isinstance(advantage, tuple) for advantage in advantages):
+        return map(like.new_tensor, advantages)
+    return like.new_tensor(advantages)
 
 
 def _behaviour_logprobs(example: Example, logprobs: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class LossInputs:
     behaviour_logprobs: Tensor
     """[tokens], under the version that sampled them. Other libraries call these the old log-probabilities."""
     advantage: Tensor
-    """A scalar, for the whole rollout."""
+    """A scalar for the whole rollout, or [tokens] with per-turn advantages."""
     reference_logprobs: Tensor | None
     """[tokens], under version 0. None unless the loss needs them."""
     entropy: Tensor | None
@@ -62,6 +62,8 @@ def clipped_loss(inputs: LossInputs, limits: RatioLimits) -> Tensor:
 def gspo_loss(inputs: LossInputs, limits: RatioLimits) -> Tensor:
     """Compute the clipped loss with one ratio for the whole rollout: the geometric mean of its tokens'."""
     sequence_ratio = inputs.log_ratio.mean().exp()
+    if inputs.advantage.ndim:  # GSPO-token: each token has the ratio's value, and its own gradient.
+        sequence_ratio = sequence_ratio.detach() * (inputs.logprobs - inputs.logprobs.detach()).exp()
     return _clipped_surrogate(sequence_ratio, inputs.advantage, limits).expand_as(inputs.logprobs)
 
 

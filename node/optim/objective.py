@@ -21,6 +21,7 @@ _TOKEN_LOSSES = {
 _AVERAGED_BY_ROLLOUT = ("grpo", "gspo")
 """These take the mean over each rollout's tokens, and then the mean over rollouts."""
 _STDEV_EPSILON = 1e-4
+_REWARD_DIGITS = 12
 
 
 def compute_advantages(rewards: Sequence[float | None], *, scaled: bool = False) -> list[float]:
@@ -35,6 +36,14 @@ def compute_advantages(rewards: Sequence[float | None], *, scaled: bool = False)
     baseline = fmean(valid)
     scale = stdev(valid) + _STDEV_EPSILON if scaled else 1.0
     return [0.0 if reward is None else (reward - baseline) / scale for reward in rewards]
+
+
+def _reward_to_go(rollout: Rollout, turn: int) -> float | None:
+    """Return a rollout's reward, less what it was given for the turns before `turn`."""
+    if rollout.reward is None or rollout.episode is None or not turn:
+        return rollout.reward
+    # Rounded, since subtracting would otherwise leave differences between equal remainders.
+    return round(rollout.reward - sum(rollout.episode.turn_scores[:turn]), _REWARD_DIGITS)
 
 
 @dataclass(frozen=True)
@@ -62,21 +71,31 @@ class Objective:
         """Whether a rollout with no advantage may still have a gradient."""
         return bool(self.loss.kl or self.loss.entropy or self.custom)
 
-    def unmasked_rollouts(self, rollouts: Sequence[Rollout]) -> dict[int, tuple[Rollout, float]]:
-        """Return the rollouts that count in the loss with their advantages, by their index in the group.
+    def is_unmasked(self, rollout: Rollout) -> bool:
+        """Return whether a rollout counts in the loss."""
+        return rollout.reward is not None and (rollout.stopped or not self.loss.mask_truncated)
+
+    def advantages(self, rollouts: Sequence[Rollout]) -> dict[int, list[float]]:
+        """Return, by index in the group, each unmasked rollout's one advantage, or one for each of its turns.
 
         The reward of a rollout that is masked for being truncated is still part of the baseline.
         """
-        rewards = [rollout.reward for rollout in rollouts]
-        group_advantages = compute_advantages(rewards, scaled=self.loss.scale_rewards == "group")
+        has_turn_scores = any(rollout.episode and rollout.episode.turn_scores for rollout in rollouts)
+        is_per_turn = self.loss.advantages == "turn" and has_turn_scores
+        counts = [len(rollout.segments) // 2 if is_per_turn else 1 for rollout in rollouts]
+        is_scaled = self.loss.scale_rewards == "group"
+        by_turn = [
+            compute_advantages([_reward_to_go(rollout, turn) for rollout in rollouts], scaled=is_scaled)
+            for turn in range(max(counts, default=0))
+        ]
         return {
-            index: (rollout, group_advantages[index])
+            index: [by_turn[turn][index] for turn in range(counts[index])]
             for index, rollout in enumerate(rollouts)
-            if rollout.reward is not None and (rollout.stopped or not self.loss.mask_truncated)
+            if self.is_unmasked(rollout)
         }
 
-    def rollout_loss(self, inputs: LossInputs) -> Tensor:
-        """Compute one rollout's scalar loss, with the KL and entropy terms."""
+    def rollout_loss(self, inputs: LossInputs, share: float = 1.0) -> Tensor:
+        """Compute the scalar loss of a sequence that has `share` of a rollout's sampled tokens."""
         loss = self.loss
         token_losses = self.custom(inputs) if self.custom else _TOKEN_LOSSES[loss.name](inputs, loss.limits)
         if loss.kl:
@@ -84,7 +103,7 @@ class Objective:
         if loss.entropy:
             assert inputs.entropy is not None
             token_losses = token_losses - loss.entropy * inputs.entropy
-        return token_losses.mean() if loss.name in _AVERAGED_BY_ROLLOUT else token_losses.sum()
+        return share * token_losses.mean() if loss.name in _AVERAGED_BY_ROLLOUT else token_losses.sum()
 
     def rollout_normalizer(self, rollout: Rollout) -> int:
         """Return what a rollout adds to the number by which the batch's summed loss is divided."""

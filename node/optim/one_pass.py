@@ -6,12 +6,13 @@
 A graph is kept only where memory allows, and is otherwise computed again. That never changes the gradient's
 bits: a group's packs follow from its tokens and rewards alone, and groups are added in slot order.
 
-An episode's turn must be verified before its tools read it. So each turn is a pack that continues the one
-before, and one backward pass goes through them all. Episodes that are too long for that get separate passes.
+An episode's turn must be verified before its tools read it. So turn n of all of a group's episodes is a pack
+that continues the one before, and one backward pass goes through them all. Those graphs are kept only while
+the episodes advance in step. Episodes that are too long, or have several sequences, are packed whole instead.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -26,8 +27,9 @@ from ..inference.prefix_tree import PrefixTree
 from ..inference.tree_attention import KeysAndValues
 from ..policy.precision import bfloat16_backward
 from ..policy.timers import Stopwatch, TimerName, Timers
-from ..records import Answer, Group, Lease, Rollout, Slot, Turn, unpack_ids
-from .gradient import Example, Gradient, MicroBatchConfig, OpenReference, backward, compute_reference_logprobs
+from ..records import BYTES_PER_ID, Answer, Group, Rollout, Slot, split_turns, unpack_ids
+from .examples import Example, examples_of, normalizer_of
+from .gradient import Gradient, MicroBatchConfig, OpenReference, backward, compute_reference_logprobs
 from .objective import Objective
 
 Sequences = tuple[TokenSequence, ...]
@@ -53,7 +55,8 @@ class _Graph:
     timer: TimerName = "verifying"
     """What its time counts as, which is known only once it is used or dropped."""
     keys_and_values: KeysAndValues | None = None
-    """What an episode's next turn continues."""
+    tree: PrefixTree | None = None
+    """This and `keys_and_values` are what an episode's next turn continues."""
 
     def __del__(self) -> None:
         self.timers.add(self.timer, self.seconds)
@@ -73,8 +76,10 @@ class OnePassGradient:
         objective: Objective,
         reference: OpenReference | None = None,
         config: MicroBatchConfig = MicroBatchConfig(),  # noqa: B008
+        between_packs: Callable[[], None] = lambda: None,
     ) -> None:
-        """`checkout` moves the packer's policy to a version."""
+        """`checkout` moves the packer's policy to a version. `between_packs` may call `forward`."""
+        self._between_packs = between_packs
         self._packer = packer
         self._checkout = checkout
         self._objective = objective
@@ -87,6 +92,7 @@ class OnePassGradient:
         self._summed = 0
         """How many of `_groups` are in the policy's gradient."""
         packer.free_memory = self._graphs.clear
+        packer.graph_bytes = partial(_total_size, self._graphs)
 
     # The forward pass
 
@@ -101,25 +107,23 @@ class OnePassGradient:
         sequences: Sequences,
         temperature: float,
         logits_hook: LogitsHook,
-        earlier_turns: Sequence[Turn] | None = None,
+        turn: int | None = None,
         reserve: float = 0.0,
     ) -> None:
         """Run an answer's sequences past `logits_hook`, and keep their graphs for `add`.
 
         It may leave out sequences whose graphs it has no room for, so the caller must run those itself.
-        `earlier_turns` is None unless these are episodes. `reserve` is the share of the memory for graphs
-        that is left to more urgent groups.
+        For episodes that are in step, `turn` counts the turns before. `reserve` is the share of the memory
+        for graphs that is left to more urgent groups.
         """
         self._checkout(slot.version)
 
         def attempt() -> None:
-            earlier = self._take_graphs(slot)
-            if earlier_turns is None:
-                del earlier
+            graphs = self._take_graphs(slot)[: turn or 0]
+            if turn is None:
                 graphs = self._forward_packs(sequences, temperature, logits_hook, reserve)
-            else:
-                turns = [*(_sequences_of(turn) for turn in earlier_turns), sequences]
-                graphs = self._forward_turns(turns, earlier, temperature, logits_hook, reserve)
+            elif turn == len(graphs):
+                graphs = self._forward_turn(sequences, graphs, temperature, logits_hook, reserve)
             if graphs:
                 self._graphs[slot] = graphs
 
@@ -131,11 +135,16 @@ class OnePassGradient:
         for slot in list(filter(is_unwanted, self._graphs)):
             del self._graphs[slot]
 
+    def drop_from_turn(self, slot: Slot, turn: int) -> None:
+        """Free the graphs of a slot's rejected answer, and keep those of the `turn` turns before it."""
+        if graphs := self._take_graphs(slot)[:turn]:
+            self._graphs[slot] = graphs
+
     # The backward pass
 
     def is_trained_on(self, group: Group) -> bool:
         """Return whether a scored group needs a backward pass."""
-        return bool(self._examples(group))
+        return bool(examples_of(group, self._objective))
 
     def add(self, group: Group, progress: ProgressCallback = lambda done, total: None) -> None:
         """Add a scored group's gradient. `progress` is called between passes, and may raise to cancel."""
@@ -145,8 +154,7 @@ class OnePassGradient:
     def take(self) -> Gradient:
         """Return the gradient of the groups that were added, and start on the next."""
         sums = self._after_summing(self._packer.gradient, lambda done, total: None)
-        unmasked = (pair for group in self._groups for pair in self._unmasked(group).values())
-        count = sum(self._objective.rollout_normalizer(rollout) for rollout, _ in unmasked)
+        count = sum(normalizer_of(group, self._objective) for group in self._groups)
         self.restart()
         return Gradient(sums, count)
 
@@ -174,18 +182,22 @@ class OnePassGradient:
             return self._packer.retry_on_oom(attempt)
 
     def _backward(self, group: Group, progress: ProgressCallback) -> None:
-        examples = self._examples(group)
+        listed = examples_of(group, self._objective)
+        has_one_each = all(example.share == 1 for example in listed)
+        examples = (
+            {example.sample: example for example in listed} if has_one_each else dict(enumerate(listed))
+        )
         if not examples:
             self._graphs.pop(group.slot, None)
             return
         self._checkout(group.slot.version)
         logprobs = compute_reference_logprobs(
-            list(examples.values()), self._objective, self._reference, self._config, progress
+            listed, self._objective, self._reference, self._config, progress
         )
         references = dict(zip(examples, logprobs, strict=True))
 
         def backward_from(parts: Mapping[int, PackOutput]) -> None:
-            """`parts` has, for some of the rollouts, the spans that make up their trained tokens."""
+            """`parts` has, for some of the examples, the spans that make up their trained tokens."""
             output = PackOutput(
                 [torch.cat(list(part.logprobs)) for part in parts.values()],
                 [torch.cat(list(part.entropies)) for part in parts.values() if part.entropies] or None,
@@ -194,30 +206,27 @@ class OnePassGradient:
             with bfloat16_backward(self._config.bfloat16_backward):
                 backward(output, trained, [references[sample] for sample in parts], self._objective)
             progress(0, 1)
+            self._between_packs()
 
-        has_episodes = any(rollout.episode for rollout in group.rollouts)
-        turns = [_sequences_of(turn) for turn in group.turns] if has_episodes else []
-        if turns and self._plan_turns(turns):
-            graphs = self._forward_turns(turns, self._take_graphs(group.slot), group.temperature)
+        if group.has_episodes and (graphs := self._graphs_of_turns(group)):
             for graph in graphs:
                 graph.timer = "learning"
             backward_from({sample: _join_turns(group, sample, graphs) for sample in examples})
         else:
-            self._backward_packs(group, examples, backward_from, may_reuse=not has_episodes)
+            self._backward_packs(group, examples, backward_from)
 
     def _backward_packs(
         self,
         group: Group,
         examples: Mapping[int, Example],
         backward_from: Callable[[Mapping[int, PackOutput]], None],
-        *,
-        may_reuse: bool,
     ) -> None:
         """Run the backward pass of each pack. The last goes first, since it is the likeliest to be kept."""
-        trained = {sample: example.sequence for sample, example in examples.items()}
-        as_verified = dict(enumerate(map(TokenSequence.of_rollout, group.rollouts)))
-        is_mostly_trained = _size(trained) >= _MIN_TRAINED_SHARE * _size(as_verified)
-        sequences = as_verified if may_reuse and is_mostly_trained else trained
+        sequences = {sample: example.sequence for sample, example in examples.items()}
+        if not group.has_episodes:
+            as_verified = dict(enumerate(map(TokenSequence.of_rollout, group.rollouts)))
+            if _size(sequences) >= _MIN_TRAINED_SHARE * _size(as_verified):
+                sequences = as_verified
         budget, passes = self._split(tuple(sequences.values()))
         kept = self._take_graphs(group.slot)
         samples = iter(sequences)
@@ -240,21 +249,6 @@ class OnePassGradient:
                     if sample in examples
                 }
             )
-
-    def _examples(self, group: Group) -> dict[int, Example]:
-        """Return the rollouts that have a gradient, by their index in the group."""
-        return {
-            sample: Example(
-                TokenSequence.of_rollout(rollout), None, advantage * group.advantage_scale, group.temperature
-            )
-            for sample, (rollout, advantage) in self._unmasked(group).items()
-            if advantage or self._objective.needs_every_rollout
-        }
-
-    def _unmasked(self, group: Group) -> dict[int, tuple[Rollout, float]]:
-        if group.replaced:
-            return {}
-        return self._objective.unmasked_rollouts([rollout.up_to_stop for rollout in group.rollouts])
 
     # Passes
 
@@ -291,54 +285,71 @@ class OnePassGradient:
 
         return self._record(run_model, self._pass_bytes(trees), temperature, logits_hook)
 
-    def _forward_turns(
+    def _forward_turn(
         self,
-        turns: Sequence[Sequences],
-        kept: list[_Graph],
+        sequences: Sequences,
+        earlier: list[_Graph],
         temperature: float,
-        logits_hook: LogitsHook | None = None,
-        reserve: float = 0.0,
+        logits_hook: LogitsHook,
+        reserve: float,
     ) -> list[_Graph]:
-        """Return a graph for each turn, running those that are not among `kept`, which it empties.
+        """Return the graphs of the `earlier` turns and, if there is room to keep it, that of one more.
 
-        The hook sees the last turn. With one, the result is empty if the graphs would not fit.
+        Once the episodes have outgrown packs that continue each other, no graph is of any use.
         """
-        is_verifying = logits_hook is not None
-        reusable = turns[:-1] if is_verifying else turns
-        pairs = itertools.takewhile(
-            lambda pair: pair[0].members == pair[1], zip(kept, reusable, strict=False)
-        )
-        graphs = [graph for graph, _ in pairs]
-        kept.clear()
-        trees = self._plan_turns(turns)
-        new_trees = trees[len(graphs) :]
-        room = self._room(reserve) - sum(graph.size for graph in graphs)
-        recompute = (
+        last = earlier[-1] if earlier else None
+        tree = PrefixTree.of(sequences, last.tree if last else None)
+        if not self._may_continue(tree):
+            return []
+        room = self._room(reserve) - sum(graph.size for graph in earlier)
+        if self._turn_bytes(tree, True) > room and (reserve or self._graphs):
+            return earlier
+        recompute = self._recomputes(len(tree.nodes)) or self._turn_bytes(tree, False) > room
+        return [*earlier, self._run_turn(tree, last, temperature, logits_hook, recompute)]
+
+    def _graphs_of_turns(self, group: Group) -> list[_Graph]:
+        """Return a graph for each turn of a group's episodes, or none if they must be packed whole."""
+        kept = self._take_graphs(group.slot)
+        if any(segment.after for rollout in group.rollouts for segment in rollout.segments):
+            return []
+        graphs: list[_Graph] = []
+        new_trees: list[PrefixTree] = []
+        tree = None
+        for turn, sequences in enumerate(_sequences_by_turn(group)):
+            if not new_trees and turn < len(kept) and kept[turn].members == sequences:
+                graphs.append(kept[turn])
+                tree = kept[turn].tree
+            else:
+                tree = PrefixTree.of(sequences, tree)
+                new_trees.append(tree)
+            if tree is None or not self._may_continue(tree):
+                return []
+        del kept
+        room = self._room(0.0) - sum(graph.size for graph in graphs)
+        is_crowded = (
             sum(self._turn_bytes(tree, self._recomputes(len(tree.nodes))) for tree in new_trees) > room
         )
-        lacks_room = sum(self._turn_bytes(tree, True) for tree in new_trees) > room
-        if not trees or (is_verifying and lacks_room and (reserve or self._graphs)):
-            return []
         for tree in new_trees:
-            hook = logits_hook if tree is trees[-1] else None
-            is_recomputed = recompute or self._recomputes(len(tree.nodes))
-            earlier = graphs[-1].keys_and_values if graphs else None
-            graphs.append(self._run_turn(tree, earlier, temperature, hook, is_recomputed))
+            recompute = is_crowded or self._recomputes(len(tree.nodes))
+            graphs.append(
+                self._run_turn(tree, graphs[-1] if graphs else None, group.temperature, None, recompute)
+            )
         return graphs
 
     def _run_turn(
         self,
         tree: PrefixTree,
-        earlier: KeysAndValues | None,
+        earlier: _Graph | None,
         temperature: float,
         logits_hook: LogitsHook | None,
         recompute: bool,
     ) -> _Graph:
         """Run one turn of a group's episodes, which continues the `earlier` turns."""
-        keys_and_values = KeysAndValues(earlier)
+        keys_and_values = KeysAndValues(earlier.keys_and_values if earlier else None)
         run_model = partial(self._packer.continue_pack, tree, keys_and_values, recompute=recompute)
         graph = self._record(run_model, self._turn_bytes(tree, recompute), temperature, logits_hook)
         graph.keys_and_values = keys_and_values
+        graph.tree = tree
         return graph
 
     def _record(
@@ -362,16 +373,9 @@ class OnePassGradient:
         budget = self._packer.group_budget(sequences, self._budget)
         return budget, self._packer.split(sequences, budget)
 
-    def _plan_turns(self, turns: Sequence[Sequences]) -> list[PrefixTree]:
-        """Return each turn's tree, which continues the one before. Empty if they are too large for that."""
-        limit = self._packer.continued_size(self._budget)
-        trees: list[PrefixTree] = []
-        for sequences in turns:
-            tree = PrefixTree.of(sequences, trees[-1] if trees else None)
-            if tree.start + len(tree.nodes) > limit:
-                return []
-            trees.append(tree)
-        return trees
+    def _may_continue(self, tree: PrefixTree) -> bool:
+        """Return whether a turn's tree and those before it are small enough to continue each other."""
+        return tree.start + len(tree.nodes) <= self._packer.continued_size(self._budget)
 
     # Memory
 
@@ -382,7 +386,7 @@ class OnePassGradient:
         return self._graphs.pop(slot, [])
 
     def _room(self, reserve: float) -> float:
-        held = sum(graph.size for graphs in list(self._graphs.values()) for graph in graphs)
+        held = _total_size(self._graphs) + self._packer.cached_bytes
         return (1 - reserve) * self._packer.spare_activation_bytes - held
 
     def _recomputes(self, tokens: int) -> bool:
@@ -401,6 +405,10 @@ class OnePassGradient:
         return self._graph_bytes(len(tree.nodes), recompute) + keys_and_values
 
 
+def _total_size(graphs_by_slot: Mapping[Slot, list[_Graph]]) -> int:
+    return sum(graph.size for graphs in list(graphs_by_slot.values()) for graph in graphs)
+
+
 def _members(trees: Sequence[PrefixTree]) -> Sequences:
     return tuple(member for tree in trees for member in tree.members)
 
@@ -409,30 +417,29 @@ def _size(sequences: Mapping[int, TokenSequence]) -> int:
     return len(PrefixTree.of(sequences.values()).nodes)
 
 
-def _sequences_of(turn: Turn) -> Sequences:
-    """Return a turn's sequences as they were verified, before any stop string cut them."""
-    rows = zip(
-        Lease.decode(turn.lease.body).job.rows, Answer.decode(turn.answer.body).completions, strict=True
-    )
-    return tuple(
-        TokenSequence.of_turn(unpack_ids(row.prompt), unpack_ids(completion.tokens))
-        for row, completion in rows
-    )
+def _sequences_by_turn(group: Group) -> Iterator[Sequences]:
+    """Yield each turn of the episodes that got so far, as it was verified, before a stop string cut it."""
+    completions = [Answer.decode(turn.answer.body).completions for turn in group.turns]
 
+    def sequences_of(rollout: Rollout, origins: list[tuple[int, int]]) -> Iterator[TokenSequence]:
+        for (prompt, _), (turn, row) in zip(split_turns(rollout), origins, strict=True):
+            yield TokenSequence.of_turn(unpack_ids(prompt), unpack_ids(completions[turn][row].tokens))
 
-def _reply_lengths(rollout: Rollout) -> list[int]:
-    sampled = (segment for segment in rollout.up_to_stop.segments if segment.behaviour_logprobs is not None)
-    return [len(unpack_ids(segment.tokens)) for segment in sampled]
+    for sequences in itertools.zip_longest(*map(sequences_of, group.rollouts, group.origins())):
+        yield tuple(filter(None, sequences))
 
 
 def _join_turns(group: Group, sample: int, graphs: Sequence[_Graph]) -> PackOutput:
     """Collect an episode's replies. A turn has a row for each episode that got that far, in their order."""
-    turns_before = [len(_reply_lengths(rollout)) for rollout in group.rollouts[:sample]]
-    lengths = _reply_lengths(group.rollouts[sample])
+    turns_before = [len(rollout.segments) // 2 for rollout in group.rollouts[:sample]]
     return _spans(
         [
-            (graphs[turn].output, sum(count > turn for count in turns_before), length)
-            for turn, length in enumerate(lengths)
+            (
+                graphs[turn].output,
+                sum(count > turn for count in turns_before),
+                len(reply.tokens) // BYTES_PER_ID,
+            )
+            for turn, reply in enumerate(group.rollouts[sample].segments[1::2])
         ]
     )
 

@@ -22,13 +22,13 @@ from ..inference.engine import ProgressCallback
 from ..policy.patch import encode_update, read_patch
 from ..policy.versions import Versions
 from ..recipe import Recipe
-from ..records import Batch, Commit, CommitKind
+from ..records import Batch, Commit, CommitKind, Group
 from ..run.folder import Run
 from ..run.state import RunState
 from .backend import Backend
 from .checkpoint import MAX_CHECKPOINT_GAP, BadCheckpoint, Checkpoints, is_checkpoint_due, load_newest
 from .custom_loss import CustomLoss
-from .gradient import Gradient, MicroBatchConfig, compute_gradient
+from .gradient import Gradient, MicroBatchConfig, compute_gradient, with_repeatable_logprobs
 from .objective import Objective
 from .one_pass import OnePassGradient
 from .optimizer import Optimizer, PolicyOptimizer
@@ -71,6 +71,8 @@ class Updater:
     ) -> None:
         """`loss_function` returns our copy of the run's custom loss, which an amendment may replace."""
         self.versions = Versions(backend.policy, run)
+        self.between_packs: Callable[[], None] = lambda: None
+        """Called while a gradient is computed. It may verify answers meanwhile, under any version."""
         self.packer = backend.new_packer()
         self.has_separate_optimizer = backend.has_separate_optimizer
         self.step: int | None = None
@@ -144,7 +146,13 @@ class Updater:
         micro_batching = MicroBatchConfig.from_recipe(recipe, policy.device)
         with self._timed("learning"):
             gradient = compute_gradient(
-                self.packer, batch.trained_groups, objective, self._reference.packer, progress, micro_batching
+                self.packer,
+                batch.trained_groups,
+                objective,
+                self._reference.packer,
+                progress,
+                micro_batching,
+                self._pause_between_packs,
             )
         return self._with_known_norm(gradient)
 
@@ -153,7 +161,29 @@ class Updater:
         config = MicroBatchConfig.from_recipe(self._recipe_of(step), self.packer.policy.device)
         objective = self._objective_of(step)
         self._drop_unfinished_gradient()
-        return OnePassGradient(self.packer, self.versions.checkout, objective, self._reference.packer, config)
+        return OnePassGradient(
+            self.packer,
+            self.versions.checkout,
+            objective,
+            self._reference.packer,
+            config,
+            self._pause_between_packs,
+        )
+
+    def with_repeatable_logprobs(self, group: Group) -> Group:
+        """Prepare a scored group of episodes for importance ratios, if its step's gradient has any."""
+        step = group.slot.step
+        if self._recipe_of(step).trains_in_one_pass or not group.slot.lag:
+            return group
+        self.versions.checkout(group.slot.version)
+        with self._timed("learning"):
+            return with_repeatable_logprobs(self.packer, group, self._objective_of(step))
+
+    def _pause_between_packs(self) -> None:
+        held = self.versions.held
+        self.between_packs()
+        if held is not None:
+            self.versions.checkout(held)
 
     def take_gradient(self, one_pass: OnePassGradient) -> Gradient:
         """Return the gradient of the groups that have been added to `one_pass`."""

@@ -5,8 +5,10 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 import torch
@@ -16,6 +18,8 @@ from ..errors import NodeError, TransientError
 from .memory import is_out_of_memory
 
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+_NEXT_CALL_SECONDS = 0.02
+"""How long the event loop is given to follow one urgent call with another."""
 
 T = TypeVar("T")
 
@@ -30,6 +34,7 @@ class TaskThread:
         self.device = device
         self.threads = threads
         self._thread = ThreadPoolExecutor(1, name, initializer=torch.set_num_threads, initargs=(threads,))
+        self._urgent = SimpleQueue[Callable[[], None]]()
         self._open_calls = 0
         self._last_call_ended_at = time.monotonic()
 
@@ -43,9 +48,26 @@ class TaskThread:
         self._thread.submit(function, *arguments)
 
     async def __call__(self, function: Callable[..., T], /, *arguments: object) -> T:
+        return await self._result_of(self._thread.submit(function, *arguments))
+
+    async def urgently(self, function: Callable[..., T], /, *arguments: object) -> T:
+        """Run a call in its turn, or sooner if the call that is running pauses with `run_urgent_calls`."""
+        future = Future[T]()
+        self._urgent.put(partial(_fulfil, future, partial(function, *arguments)))
+        self._thread.submit(self.run_urgent_calls, 0.0)
+        return await self._result_of(future)
+
+    def run_urgent_calls(self, linger: float = _NEXT_CALL_SECONDS) -> None:
+        """Run the urgent calls that wait, and any that follow within `linger` s. Call it on this thread."""
+        with suppress(Empty):
+            self._urgent.get_nowait()()
+            while linger:
+                self._urgent.get(timeout=linger)()
+
+    async def _result_of(self, future: Future[T]) -> T:
         self._open_calls += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+            return await asyncio.wrap_future(future)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -75,6 +97,14 @@ class Compute(TaskThread):
     def other_thread(self, name: str) -> TaskThread:
         """Make a thread for work that runs beside the model's."""
         return TaskThread(name, self.device, self.threads)
+
+
+def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
 
 
 def available_cores() -> int:

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,8 @@ class Versions:
         self.policy = policy
         self.last_verified: tuple[int, bytes] | None = None
         """The version that was last compared with the ledger, and the hash that it had."""
+        self.move_seconds = 0.0
+        """How long `checkout` took when it last had to move the weights."""
         self._run = run
         self._held: int | None = None
 
@@ -36,10 +39,12 @@ class Versions:
     def checkout(self, version: int) -> Policy:
         """Move the policy to `version` and return it, using only what is on disk. Raises MissingShard."""
         if self._held != version:
+            started = time.monotonic()
             with self._run.shards.reading():
                 if not (is_near(self._held, version) and self._has_patches_to(version)):
                     self.load_route_start(rank_routes(self._run, self._held, version)[0])
                 self.apply_patches_to(version)
+            self.move_seconds = time.monotonic() - started
         return self.policy
 
     def checkout_verified(self, version: int) -> Policy:

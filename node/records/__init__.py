@@ -7,6 +7,8 @@ Each is the same msgpack on the wire as on disk, so the names and the order of f
 |---|---|
 | `work` | slots, jobs, leases, answers and offers: what workers are asked for, and what comes back |
 | `groups` | verified rollouts, their groups, a step's batch, and the evidence for a ban |
+| `turns` | joins an episode's turns into one rollout, and splits that into sequences to train on |
+| `prefixes` | shortens a lease's prompts to what is new, and restores them |
 | `commits` | the ledger's commits, with the owner's orders and the curriculum state that they carry |
 | `tokens` | packs token ids and per-token values into bytes |
 """
@@ -30,6 +32,7 @@ from .commits import (
     SourceState,
 )
 from .groups import (
+    FAILED_ENDINGS,
     MAX_EVIDENCE_ANSWERS,
     BanEvidence,
     Batch,
@@ -42,9 +45,10 @@ from .groups import (
     SignedAnswer,
     Turn,
     build_rollout,
-    unfinished_episodes,
 )
+from .prefixes import SequenceIndex, by_hash, sequences_of, with_whole_prompts
 from .tokens import (
+    BYTES_PER_ID,
     Packed32,
     PackedBfloat16,
     pack_bfloat16,
@@ -53,6 +57,7 @@ from .tokens import (
     unpack_floats,
     unpack_ids,
 )
+from .turns import TurnSequence, join_turns, split_sequences, split_turns, turn_seeds
 from .work import (
     MAX_REPLY,
     REJECTIONS,
@@ -63,6 +68,7 @@ from .work import (
     Lease,
     Name,
     Offer,
+    Prefix,
     Reply,
     Row,
     Slot,
@@ -70,6 +76,8 @@ from .work import (
 )
 
 __all__ = [
+    "BYTES_PER_ID",
+    "FAILED_ENDINGS",
     "IDENTITY_BYTES",
     "MAX_CONTRIBUTIONS",
     "MAX_EVIDENCE_ANSWERS",
@@ -100,6 +108,7 @@ __all__ = [
     "OrderKind",
     "Packed32",
     "PackedBfloat16",
+    "Prefix",
     "ProofTrace",
     "Reply",
     "Role",
@@ -107,16 +116,24 @@ __all__ = [
     "Row",
     "RunningMean",
     "Segment",
+    "SequenceIndex",
     "SignedAnswer",
     "Slot",
     "SourceState",
     "StopIds",
     "Turn",
+    "TurnSequence",
     "build_rollout",
+    "by_hash",
+    "join_turns",
     "pack_bfloat16",
     "pack_ids",
-    "unfinished_episodes",
+    "sequences_of",
+    "split_sequences",
+    "split_turns",
+    "turn_seeds",
     "unpack_bfloat16",
     "unpack_floats",
     "unpack_ids",
+    "with_whole_prompts",
 ]

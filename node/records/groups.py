@@ -1,5 +1,8 @@
 """Verified rollouts, their groups and batches, and the signed evidence behind them."""
 
+import itertools
+import operator
+from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar, Self
@@ -10,8 +13,9 @@ from pydantic import Field
 from ...swarm.errors import BadMessage
 from ...swarm.wire import KIB, MIB, Count, Document, Message, Signed
 from ..recipe import MAX_GROUP_SIZE, Temperature
+from .prefixes import by_hash, with_whole_prompts
 from .tokens import Packed32, PackedBfloat16, unpack_ids
-from .work import Completion, DiscardReason, Job, Name, Row, Slot
+from .work import Completion, DiscardReason, Job, Lease, Name, Row, Slot
 
 MAX_EVIDENCE_ANSWERS = 32
 """The most signed answers in the evidence for one ban."""
@@ -29,6 +33,12 @@ class Segment(Message):
     """Each token's log-probability under the version that sampled it (TRL's old log-probs), as computed in
     the verification pass. None marks given tokens, which are masked from the loss.
     """
+    after: Annotated[tuple[Count, Count] | None, Field(exclude_if=operator.not_)] = None
+    """For given tokens that do not simply follow the turn before: an earlier turn of the rollout, and how
+    many of the first tokens of its prompt and reply they follow.
+    """
+    origin: Annotated[tuple[Count, Count] | None, Field(exclude_if=operator.not_)] = None
+    """For an episode's reply: which of the group's `turns` holds it, and in which row."""
 
 
 class Ending(StrEnum):
@@ -39,10 +49,15 @@ class Ending(StrEnum):
     CONTEXT_LIMIT = "context_limit"
     TOOL_FAILED = "tool_failed"
     ENVIRONMENT_FAILED = "environment_failed"
+    AGENT_FAILED = "agent_failed"
+
+
+FAILED_ENDINGS = {Ending.ENVIRONMENT_FAILED: "environment", Ending.AGENT_FAILED: "agent"}
+"""The endings that leave an episode unscored, each with what failed."""
 
 
 class Episode(Message):
-    """The progress and outcome of a rollout that has tools or an environment."""
+    """The progress and outcome of a rollout that has tools, an environment or an agent."""
 
     ending: Ending | None = None
     """Why it ended, or None while it continues."""
@@ -50,6 +65,8 @@ class Episode(Message):
     tool_failures: Count = 0
     tool_timeouts: Count = 0
     """The calls that timed out, which `tool_failures` also counts."""
+    turn_scores: Annotated[tuple[float, ...], Field(exclude_if=operator.not_)] = ()
+    """What the environment or the agent gave for each turn, if it rewards single turns."""
     # The rest is never stored or sent. It is for the trainer that runs the episode and scores it.
     dialogue: Annotated[tuple[dict[str, str], ...], Field(exclude=True)] = ()
     """The messages after the prompt."""
@@ -59,17 +76,22 @@ class Episode(Message):
     """Each reply's final answer. None where its reasoning never ended."""
     answer_tokens: Annotated[int | None, Field(exclude=True)] = None
     """How many tokens the last answer takes, if reasoning came before it."""
-    score: Annotated[float, Field(exclude=True)] = 0.0
-    """The sum of the environment's rewards."""
+    score: Annotated[float | None, Field(exclude=True)] = None
+    """The sum of the environment's or the agent's rewards. None if it leaves that to the reward functions."""
+    has_raised_at_limit: Annotated[bool, Field(exclude=True)] = False
+    """Whether its agent raised after a request was refused for the turn limit or the context."""
     failure: Annotated[str, Field(exclude=True)] = ""
-    """The environment's error message, if it failed."""
+    """The environment's or the agent's error message, if it failed."""
 
 
 class Rollout(Message):
     """One sampled attempt at a task: its tokens, their log-probabilities and its reward."""
 
     segments: tuple[Segment, ...]
-    """The prompt and a completion, followed by an observation and a completion for each further turn."""
+    """The prompt and a completion, followed by an observation and a completion for each further turn.
+
+    An episode that failed before its first turn has none.
+    """
     stopped: bool
     """Whether it ended by itself, on a stop token, rather than at a limit."""
     reward: float | None = None
@@ -86,7 +108,8 @@ class Rollout(Message):
         *earlier, last = self.segments
         kept_bytes = 4 * self.cut  # Ids and log-probabilities both take 4 bytes a token.
         logprobs = last.behaviour_logprobs or b""
-        shortened = Segment(tokens=last.tokens[:kept_bytes], behaviour_logprobs=logprobs[:kept_bytes])
+        kept = {"tokens": last.tokens[:kept_bytes], "behaviour_logprobs": logprobs[:kept_bytes]}
+        shortened = last.model_copy(update=kept)
         return self.model_copy(update={"segments": (*earlier, shortened), "stopped": True, "cut": None})
 
     @property
@@ -100,15 +123,6 @@ def build_rollout(job: Job, row: Row, completion: Completion, logprobs: bytes) -
     """Build an unscored rollout from a row's completion and the verifier's log-probabilities for it."""
     segments = Segment(tokens=row.prompt), Segment(tokens=completion.tokens, behaviour_logprobs=logprobs)
     return Rollout(segments=segments, stopped=unpack_ids(completion.tokens)[-1] in job.stop_ids)
-
-
-def unfinished_episodes(rollouts: Sequence[Rollout]) -> dict[int, bytes]:
-    """Return the tokens so far of each episode that is waiting for its next turn, by sample index."""
-    return {
-        sample: b"".join(segment.tokens for segment in rollout.segments)
-        for sample, rollout in enumerate(rollouts)
-        if rollout.episode and rollout.episode.ending is None
-    }
 
 
 class ProofTrace(Message):
@@ -127,6 +141,15 @@ class SignedAnswer(Message):
     answer: Signed
     traces: Annotated[tuple[ProofTrace, ...], Field(max_length=MAX_GROUP_SIZE)] = ()
     """A trace for each completion, once the answer has been verified."""
+    sequences: Annotated[
+        tuple[Packed32, ...], Field(max_length=MAX_GROUP_SIZE, exclude_if=operator.not_)
+    ] = ()
+    """Those that the lease's prefixes name. A group stores none, since its earlier turns hold them."""
+
+    @property
+    def whole_job(self) -> Job:
+        """The lease's job with its whole prompts. Raises BadMessage."""
+        return with_whole_prompts(Lease.decode(self.lease.body).job, by_hash(self.sequences))
 
 
 class Turn(SignedAnswer):
@@ -144,7 +167,7 @@ class Group(Message):
     slot: Slot
     temperature: Temperature
     turns: tuple[Turn, ...] = ()
-    """The signed answers that produced the rollouts, one for each turn."""
+    """The signed answers that produced the rollouts. Episodes have several, in the order of verification."""
     offer: Signed | None = None
     """For another learner's group, its signed offer, in place of `turns`."""
     rollouts: tuple[Rollout, ...]
@@ -169,6 +192,37 @@ class Group(Message):
     def workers(self) -> list[str]:
         """The peers that get credit for the group, one for each turn."""
         return [self.offer.signer] if self.offer else [turn.answer.signer for turn in self.turns]
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether its rollouts were played with tools, an environment or an agent."""
+        return any(rollout.episode for rollout in self.rollouts)
+
+    def origins(self) -> list[list[tuple[int, int]]]:
+        """List, for each turn of each rollout, which of `turns` holds its reply, and in which row.
+
+        Without a recorded origin, turn n of every episode that got so far is in answer n, in their order.
+        """
+        row_counts = Counter[int]()
+
+        def next_row(turn: int) -> tuple[int, int]:
+            row_counts[turn] += 1
+            return turn, row_counts[turn] - 1
+
+        return [
+            [reply.origin or next_row(turn) for turn, reply in enumerate(rollout.segments[1::2])]
+            for rollout in self.rollouts
+        ]
+
+    def replies_as_turn(self, turn: int) -> tuple[Rollout, ...]:
+        """Return the rollouts of one verified answer, marked as the rows of the episodes' answer `turn`."""
+
+        def mark(row: int, rollout: Rollout) -> Rollout:
+            prompt, reply = rollout.segments
+            marked = reply.model_copy(update={"origin": (turn, row)})
+            return rollout.model_copy(update={"segments": (prompt, marked)})
+
+        return tuple(itertools.starmap(mark, enumerate(self.rollouts)))
 
     def with_rewards(self, rewards: Sequence[float | None]) -> Self:
         """Return a copy whose rollouts have these rewards."""
@@ -206,7 +260,9 @@ class Batch(Document):
         if len(plain) > MAX_EXPANDED:
             return plain
         compressed = StoredBatch(zstd=zstandard.compress(plain)).encode()
-        return compressed if len(plain) - len(compressed) >= SMALLEST_SAVING else plain
+        # Release 0.1.0 would misread episodes, and format 2 tells it to upgrade.
+        has_episodes = any(group.has_episodes for group in self.groups)
+        return compressed if has_episodes or len(plain) - len(compressed) >= SMALLEST_SAVING else plain
 
     @classmethod
     def decode(cls, data: bytes, limit: int = MAX_EXPANDED) -> Self:

@@ -4,9 +4,12 @@ import struct
 from collections.abc import Sequence
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from ..recipe import MAX_SEQUENCE
+
+BYTES_PER_ID = 4
 
 Packed32 = Annotated[bytes, Field(strict=True, max_length=4 * MAX_SEQUENCE)]
 """Little-endian 32-bit values, one for each token: ids, logits or log-probabilities."""
@@ -22,6 +25,13 @@ def pack_ids(ids: Sequence[int]) -> bytes:
 def unpack_ids(words: bytes) -> tuple[int, ...]:
     """Unpack little-endian uint32 token ids."""
     return struct.unpack_from(f"<{len(words) // 4}I", words)
+
+
+def common_prefix_length(first: bytes, second: bytes) -> int:
+    """Count the ids with which two packed sequences both begin."""
+    count = min(len(first), len(second)) // BYTES_PER_ID
+    differs = np.frombuffer(first, "<u4", count) != np.frombuffer(second, "<u4", count)
+    return int(differs.argmax()) if differs.any() else count
 
 
 def unpack_floats(words: bytes) -> tuple[float, ...]:

@@ -1,13 +1,12 @@
 """What a worker is asked for or a learner offers, what comes back, and why it may be discarded."""
 
 import operator
-from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from ...swarm.wire import Count, Document, Hash, Message, PeerId, derive
+from ...swarm.wire import Count, Document, Hash, Message, PeerId
 from ..recipe import MAX_GROUP_SIZE, MAX_SEQUENCE, SINGLE_SOURCE, Level, SourceName, Temperature
 from .tokens import Packed32
 
@@ -42,18 +41,31 @@ class Slot(Message):
         return self.step - 1 - self.version
 
 
+class Prefix(Message):
+    """The start of a prompt, given as a part of an earlier row's prompt and completion."""
+
+    sequence: Hash
+    """The SHA-256 of that prompt and completion."""
+    length: Annotated[int, Field(ge=1, le=MAX_SEQUENCE)]
+    """How many of their first tokens the prompt begins with."""
+
+
 class Row(Message):
     """One completion to generate."""
 
     prompt: Annotated[Packed32, Field(min_length=4)]
     sample: Annotated[int, Field(ge=0, lt=1 << 32)]
-    """The rollout's index in its group. With the job's nonce, it determines the sampling seed."""
+    """With the job's nonce, it determines the sampling seed. It is the rollout's index in its group or, for
+    the turn of an episode, a hash of that index and the request.
+    """
     limit: Annotated[int, Field(ge=1, lt=MAX_SEQUENCE)]
     """The most tokens to generate."""
+    prefix: Annotated[Prefix | None, Field(exclude_if=operator.not_)] = None
+    """What comes before `prompt`. Only a signed lease has one, which is restored before the job is run."""
 
 
 class Job(Message):
-    """Everything that an inference engine needs in order to generate one turn of a group."""
+    """Everything that an inference engine needs in order to generate a group, or turns of its episodes."""
 
     nonce: Hash
     """The value from which each row's sampling seed is derived."""
@@ -63,22 +75,18 @@ class Job(Message):
     may_continue: Annotated[bool, Field(exclude_if=operator.not_)] = False
     """Whether later prompts may extend these rows, as in an episode. An engine then keeps their KV cache."""
 
-    def next_turn(self, prompts: Mapping[int, bytes]) -> Self | None:
-        """Build the job for the next turn of a group's episodes, or return None if all have ended.
-
-        `prompts` maps each sample whose episode continues to all of its tokens so far.
-        """
-        if not prompts:
-            return None
-        limit = self.rows[0].limit
-        rows = tuple(Row(prompt=prompt, sample=sample, limit=limit) for sample, prompt in prompts.items())
-        return self.model_copy(update={"nonce": derive("next turn", self.nonce), "rows": rows})
+    @property
+    def key(self) -> tuple[bytes, int]:
+        """What tells it from a run's other jobs. The jobs of one group's episodes share their nonce."""
+        return self.nonce, self.rows[0].sample
 
 
 class Lease(Document):
-    """The assignment of one turn of one slot to one worker. The trainer signs it."""
+    """The assignment of one job of one slot to one worker. The trainer signs it."""
 
     KIND: ClassVar[str] = "lease"
+    NEWEST_FORMAT: ClassVar[int] = 2
+    """That of a lease in which a row has a prefix."""
 
     run: Hash
     epoch: Count = 0
@@ -87,6 +95,7 @@ class Lease(Document):
     """A number that tells apart leases that are otherwise identical."""
     slot: Slot
     turn: Count = 0
+    """The number of the job among those of its slot."""
     job: Job
     policy_hash: Hash | None = None
     """The hash of the slot's version, since the same number may mean other weights on another history."""

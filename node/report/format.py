@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..records import Ending
+from ..records import FAILED_ENDINGS
 from .sources import SourceStatus
 from .status import Status, Step, StepTiming
 
@@ -47,12 +47,12 @@ def describe_episodes(metrics: Mapping[str, float]) -> list[str]:
         return []
     calls = metrics.get("episodes/tool_calls", 0)
     failures = metrics.get("episodes/tool_failures", 0)
-    failed_environments = metrics.get(f"episodes/{Ending.ENVIRONMENT_FAILED}", 0)
     parts = [f"{metrics['episodes/turns']:.1f} turns"]
     if calls:
         parts.append(f"{failures} of {calls} tool calls failed" if failures else f"{calls} tool call(s)")
-    if failed_environments:
-        parts.append(f"{failed_environments} environment(s) failed")
+    for ending, culprit in FAILED_ENDINGS.items():
+        if count := metrics.get(f"episodes/{ending}", 0):
+            parts.append(f"{count} {culprit}(s) failed")
     return parts
 
 

@@ -9,23 +9,24 @@ once the lease is overdue. So a worker that withholds its answer delays a slot o
 that verifies fills the slot, and seeded sampling makes the tokens the same whoever sent it.
 
 An untrusted worker is on *probation*: it gets few leases, and nothing waits for them. Its answer is verified
-even if it comes second, since that is how it earns trust. A slot with episodes is leased anew for each turn,
-to any worker.
+even if it comes second, since that is how it earns trust. A slot with episodes has many jobs, which come
+from `LeaseTable.add_job`, and each is leased by itself.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from ...swarm.identity import Identity
 from ...swarm.wire import KIB, Signed
 from ...verify import Tolerance
-from ..records import Completion, DiscardReason, Group, Job, Lease, Slot, Turn
+from ..records import Completion, DiscardReason, Group, Job, Lease, Rollout, Slot
 from .admission import Admission
 from .credit import PendingCredit
 from .leases import MAX_ANSWER_AGE, IssuedLeases, LeaseRecord, PendingAnswer
 from .reputation import RecentWorkers, Reputations
 from .scheduler import MAX_HELD, Scheduler, lateness
-from .slots import SlotState, SlotTable
+from .slots import JobState, OnVerified, SlotState, SlotTable
 from .throughput import Forecast
 from .verification import GroupVerdict
 
@@ -75,18 +76,18 @@ class LeaseTable:
     ) -> None:
         """Make these our slots of `step`. Those that were ours already keep their leases and groups.
 
-        `episodic` names the sources whose answers go through `take_pending_turns` and `advance`.
+        `episodic` names the sources whose slots get their jobs from `add_job`.
         """
         self._slots.set_step(step, slots, job_for, episodic)
 
     def filled_count(self, step: int) -> int:
         """Count the slots of `step` that have all their rollouts."""
-        return sum(state.is_done for state in self._slots.of_step(step).values())
+        return sum(state.group is not None for state in self._slots.of_step(step).values())
 
     def verified_groups(self, step: int) -> dict[int, Group]:
         """Return the finished groups of `step`, by the index of their slots."""
         states = self._slots.of_step(step)
-        return {index: state.group for index, state in states.items() if state.is_done and state.group}
+        return {index: state.group for index, state in states.items() if state.group}
 
     def finish_step(self, step: int) -> list[Group]:
         """Stop collecting a filled step, and return its groups in slot order.
@@ -101,6 +102,11 @@ class LeaseTable:
         self._slots.retire(committed)
         self._leases.retire(committed)
 
+    @property
+    def head_step(self) -> int:
+        """The earliest step that is not retired, or 0 if there is none."""
+        return self._slots.head_step
+
     def set_paused(self, is_paused: bool) -> None:
         """Issue no leases while the run is paused. Those that are out may still be answered."""
         self._is_paused = is_paused
@@ -111,24 +117,32 @@ class LeaseTable:
 
     # Episodes
 
-    def take_pending_turns(self) -> list[SlotState]:
-        """Return each slot whose verified turn waits for its tools or its environment, once."""
-        return self._slots.pop_pending_turns()
+    def unfinished_episodes(self) -> Iterator[SlotState]:
+        """Yield the slots whose episodes have yet to end, the most urgent first."""
+        return (state for state in self._slots.collecting() if state.has_episodes and state.group is None)
 
-    def earlier_turns(self, lease: Lease) -> tuple[Turn, ...] | None:
-        """Return the turns before this lease's, or None unless it is for an open slot that has episodes."""
-        state = self._slots.open_slot(lease)
-        if state is None or not state.has_episodes:
-            return None
-        return state.past.turns if state.past else ()
+    def add_job(
+        self, state: SlotState, job: Job, on_verified: OnVerified, *, is_in_step: bool = False
+    ) -> None:
+        """Offer workers a job of a slot's episodes. `on_verified` gets its replies once they have passed."""
+        self._slots.add_job(state, job, on_verified, is_in_step=is_in_step)
 
-    def advance(self, state: SlotState, answered: Group, episodes: Group) -> None:
-        """Open a slot for the next turn of `episodes`, or finish it if all of them have ended.
+    def finish_episodes(self, state: SlotState, rollouts: Sequence[Rollout]) -> None:
+        """Fill a slot with its episodes, which have all ended."""
+        self._slots.finish_episodes(state, rollouts)
 
-        `answered` is the turn that was played. If one of its workers was expelled meanwhile, nothing happens.
-        """
-        if state.group is answered:
-            self._slots.advance(state, episodes)
+    def is_in_step(self, lease: Lease) -> bool:
+        """Return whether a lease is for an open job of episodes that have all taken each turn together."""
+        state = self._slots.open_job(lease)
+        return state is not None and state.is_in_step
+
+    def take_sequences(self, worker: str, lease_id: bytes) -> tuple[bytes, ...]:
+        """Return the sequences that one of a worker's leases continues. Only the first call gets them."""
+        record = self._leases.find(worker, lease_id)
+        if record is None or record.has_sent_sequences:
+            return ()
+        record.has_sent_sequences = True
+        return record.sequences
 
     # Workers
 
@@ -155,10 +169,13 @@ class LeaseTable:
 
     # Issuing leases
 
-    def issue(self, worker: str, rows: int, now: float, holding: Sequence[bytes] = ()) -> list[Signed]:
+    def issue(
+        self, worker: str, rows: int, now: float, holding: Sequence[bytes] = (), *, may_shorten: bool = True
+    ) -> list[Signed]:
         """Issue leases of one version for about `rows` rows, or none if there is no work for this worker.
 
         `holding` names the leases that the worker is still at work on. It has lost any others that it owes.
+        `may_shorten` says whether it understands prompts that leave out an episode's earlier turns.
         """
         self._recent_workers.note_request(worker, now)
         found = (self._leases.find(worker, lease_id) for lease_id in set(holding))
@@ -170,6 +187,7 @@ class LeaseTable:
             self._time_out(overdue_worker)
 
         reputation = self.reputations[worker]
+        reputation.takes_prefixes = may_shorten
         reputation.extra_leases = len(in_progress) - len(self._leases.outstanding(worker))
         if self._is_paused or now < reputation.backoff_until or not any(self._slots.by_urgency()):
             return []
@@ -194,8 +212,8 @@ class LeaseTable:
         schedule = self._scheduler.schedule(self._slots, now)
         workload = schedule.workload(worker, len(in_progress), now)
         limit = self._lease_limit(worker, rows, workload.owed, now)
-        own_nonces = {record.lease.job.nonce for record in in_progress}
-        states = schedule.choose(worker, workload, limit, own_nonces, now)
+        own_jobs = {record.lease.job.key for record in in_progress}
+        states = _within(rows, schedule.choose(worker, workload, limit, own_jobs, now))
         if not states:
             return [
                 self._issue_one(state, worker, workload.forecast(1, 1, now), 1, now)
@@ -216,12 +234,12 @@ class LeaseTable:
 
     def _lease_limit(self, worker: str, rows: int, owed: int, now: float) -> int:
         """Return how many more leases a trusted worker may get: one batch, beside the one that it runs."""
-        rows_per_lease = len(next(self._slots.by_urgency()).first_job.rows)
-        batch = max(rows // rows_per_lease, 1)
+        sizes = [len(state.job.rows) for state in itertools.islice(self._slots.by_urgency(), rows)]
+        batch = max(rows * len(sizes) // sum(sizes), 1)
         quota = MAX_HELD if self._is_only_worker(worker, now) else self.reputations[worker].quota
         return min(batch, min(2 * batch, quota, MAX_HELD) - owed)
 
-    def _give_up_on_late_holders(self, states: list[SlotState], now: float) -> None:
+    def _give_up_on_late_holders(self, states: list[JobState], now: float) -> None:
         """Stop counting on the late leases of slots that another worker is about to get. That costs quota."""
         late = [record for state in states for record in state.awaited if lateness(record, now) > 0]
         for record in late:
@@ -242,12 +260,14 @@ class LeaseTable:
         states = self._probation_slots(worker, rows, now)
         return [self._issue_one(state, worker, Forecast.untimed(now), len(states), now) for state in states]
 
-    def _probation_slots(self, worker: str, rows: int, now: float) -> list[SlotState]:
+    def _probation_slots(self, worker: str, rows: int, now: float) -> list[JobState]:
         """Choose one slot for an untrusted worker, or a batch if the run has nobody else."""
         wanted = self._scheduler.schedule(self._slots, now).wanted
         if wanted and self._is_only_worker(worker, now) and not self.reputations[worker].suspicion.rejections:
             batch = min(max(rows // len(wanted[0].job.rows), 1), FIRST_BATCH)
-            return [state for state in wanted if state.slot.step == wanted[0].slot.step][-batch:]
+            return _within(
+                rows, [state for state in wanted if state.slot.step == wanted[0].slot.step][-batch:]
+            )
         candidates = wanted
         if not wanted and not self._answers_of(worker):  # All are spoken for, but any will do as a test.
             candidates = list(self._slots.by_urgency())[-self._slots.step_size :]
@@ -256,10 +276,12 @@ class LeaseTable:
         return [min(candidates, key=lambda state: len(state.records))] if candidates else []
 
     def _issue_one(
-        self, state: SlotState, worker: str, forecast: Forecast, worker_load: int, now: float
+        self, state: JobState, worker: str, forecast: Forecast, worker_load: int, now: float
     ) -> LeaseRecord:
-        lease, signed = self._signer.sign(state, worker)
-        record = LeaseRecord(lease, signed, now, forecast, worker_load, self.reputations[worker].is_trusted)
+        reputation = self.reputations[worker]
+        job, sequences = state.shortened if state.shortened and reputation.takes_prefixes else (state.job, ())
+        lease, signed = self._signer.sign(state, worker, job)
+        record = LeaseRecord(lease, signed, now, forecast, worker_load, reputation.is_trusted, sequences)
         self._leases.add(record)
         self._slots.add_lease(state, record)
         return record
@@ -312,15 +334,23 @@ class LeaseTable:
         now: float,
         newest_version: float = math.inf,
         is_due: Callable[[PendingAnswer], bool] = lambda answer: True,
+        *,
+        of_episodes: bool = False,
     ) -> PendingAnswer | None:
         """Return the answer to verify next, which stays queued until `apply_verdict`.
 
         That is an untrusted worker's if their share of our time allows, and otherwise the trusted one of the
-        earliest slot for which `is_due` holds. Answers of a version after `newest_version` wait.
+        earliest slot for which `is_due` holds. Answers of a version after `newest_version` wait. It is
+        one to an episode's job with `of_episodes`, and otherwise one to a slot of a single turn.
         """
         useless = [answer for answer in self._answers if not self._deserves_verdict(answer)]
         self._discard(useless, DiscardReason.STALE)
-        answers = [answer for answer in self._answers if answer.record.lease.slot.version <= newest_version]
+        answers = [
+            answer
+            for answer in self._answers
+            if answer.record.lease.slot.version <= newest_version
+            and answer.record.lease.job.may_continue == of_episodes
+        ]
         untrusted = next((answer for answer in answers if not answer.record.is_trusted), None)
         if untrusted and (self._admission.may_verify(now) or not self.has_trusted_worker(now)):
             return untrusted
@@ -386,7 +416,7 @@ class LeaseTable:
         may_be_honest = verdict.evidence and (
             not verdict.rejected or self.reputations.has_accepted_work(worker)
         )
-        if may_be_honest and (state := self._slots.open_slot(answer.record.lease)):
+        if may_be_honest and (state := self._slots.open_job(answer.record.lease)):
             self._slots.count_doubtful_failure(state)
 
     def charge_untrusted_time(self, seconds: float, now: float) -> None:
@@ -395,20 +425,20 @@ class LeaseTable:
             self._admission.charge_seconds(seconds)
 
     def is_open(self, lease: Lease) -> bool:
-        """Return whether the lease's slot still needs an answer to its job."""
-        return self._slots.open_slot(lease) is not None
+        """Return whether the lease's job still needs an answer."""
+        return self._slots.open_job(lease) is not None
 
     def is_disputed(self, lease: Lease, now: float) -> bool:
         """Return whether possibly honest answers to the job failed, and no other worker may do better."""
-        state = self._slots.open_slot(lease)
+        state = self._slots.open_job(lease)
         if state is None:
             return False
         retries = 1 if self.has_trusted_worker(now) else 0
         return state.doubtful_failures > retries
 
     def fill(self, lease: Lease, group: Group) -> None:
-        """Give the lease's slot a verified group, if it is still open."""
-        if (state := self._slots.open_slot(lease)) is not None:
+        """Give the lease's job a verified answer, if it is still open."""
+        if (state := self._slots.open_job(lease)) is not None:
             self._slots.fill(state, group)
 
 
@@ -421,8 +451,8 @@ class _LeaseSigner:
         self._trainer = trainer
         self._serial = 0
 
-    def sign(self, state: SlotState, worker: str) -> tuple[Lease, Signed]:
-        """Make a lease of the slot's current turn, and return it with its signed form."""
+    def sign(self, state: JobState, worker: str, sent_job: Job) -> tuple[Lease, Signed]:
+        """Make a lease with whole prompts, and return it with its signed form, which holds `sent_job`."""
         self._serial += 1
         lease = Lease(
             run=self._run,
@@ -430,11 +460,21 @@ class _LeaseSigner:
             worker=worker,
             serial=self._serial,
             slot=state.slot,
-            turn=state.turn,
+            turn=state.number,
             job=state.job,
             policy_hash=state.policy_hash,
         )
-        return lease, lease.sign(self._trainer)
+        has_prefixes = any(row.prefix for row in sent_job.rows)
+        sent = lease.model_copy(
+            update={"job": sent_job, "format": Lease.NEWEST_FORMAT if has_prefixes else 1}
+        )
+        return lease, sent.sign(self._trainer)
+
+
+def _within(rows: int, states: list[JobState]) -> list[JobState]:
+    """Return the first jobs that have at most `rows` rows together, and at least one job."""
+    totals = itertools.accumulate(len(state.job.rows) for state in states)
+    return states[: max(sum(total <= rows for total in totals), 1)]
 
 
 def _max_answer_bytes(job: Job) -> int:

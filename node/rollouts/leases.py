@@ -22,6 +22,7 @@ class LeaseRecord:
     """One issued lease, and what has become of it."""
 
     lease: Lease
+    """With its whole prompts, even if those of `signed` are shortened."""
     signed: Signed
     issued_at: float
     forecast: Forecast
@@ -29,9 +30,12 @@ class LeaseRecord:
     """How many unanswered leases its worker had, counting this one and those issued with it."""
     is_trusted: bool
     """Whether its worker is trusted, or was when it took the lease and has failed no proof since."""
+    sequences: tuple[bytes, ...] = ()
+    """Those that the shortened prompts continue."""
     is_awaited: bool = False
     """Whether the run counts on it to fill its slot. Only `SlotTable` sets this."""
     is_answered: bool = False
+    has_sent_sequences: bool = False
 
     @cached_property
     def id(self) -> bytes:
@@ -57,7 +61,7 @@ class PendingAnswer:
     @property
     def signed_answer(self) -> SignedAnswer:
         """The signed lease and the signed answer, from which anyone can verify the work again."""
-        return SignedAnswer(lease=self.record.signed, answer=self.answer)
+        return SignedAnswer(lease=self.record.signed, answer=self.answer, sequences=self.record.sequences)
 
 
 class IssuedLeases:
@@ -68,7 +72,7 @@ class IssuedLeases:
     """
 
     def __init__(self) -> None:
-        self._recent = FIFOCache[bytes, LeaseRecord](MAX_RECORD_BYTES, lambda record: len(record.signed.body))
+        self._recent = FIFOCache[bytes, LeaseRecord](MAX_RECORD_BYTES, _size_of)
         """By lease id."""
         self._outstanding: dict[str, list[LeaseRecord]] = {}
         """By worker. No list is empty."""
@@ -138,3 +142,8 @@ class IssuedLeases:
         }
         self._first_overdue = min(deadlines.values(), default=math.inf)
         return [worker for worker, deadline in deadlines.items() if now > deadline]
+
+
+def _size_of(record: LeaseRecord) -> int:
+    """Estimate the bytes that a record keeps alive."""
+    return min(len(record.signed.body) + sum(map(len, record.sequences)), MAX_RECORD_BYTES)

@@ -1,4 +1,6 @@
-"""The requests that a worker sends to a trainer: one for leases, and one with each lease's answer.
+"""The requests that a worker sends to a trainer: for leases, and with each lease's answer.
+
+A worker that takes over an episode also asks for the earlier turns, which its lease leaves out.
 
 A trainer's own local workers also get pieces of evaluations with their leases, and answer those apart.
 """
@@ -11,7 +13,7 @@ from ...swarm.broadcast.store import Blob
 from ...swarm.rpc import Rpc
 from ...swarm.wire import KIB, MIB, Count, Hash, Message, Signed
 from ..recipe import MAX_GROUP_SIZE, MAX_GROUP_TOKENS, MAX_SEQUENCE
-from ..records import Completion, Job, Name
+from ..records import Completion, Job, Name, Packed32
 from ..run.protocol import Profile
 from .scheduler import MAX_HELD
 
@@ -34,6 +36,20 @@ class LeaseRequest(Message):
     """The run's numerics, as the worker has checked itself for them. It gets leases only while they hold.
     Release 0.1.0 gives none, which stands for the manifest's.
     """
+    lease_format: Count = 1
+    """The newest format of a lease that the worker reads."""
+
+
+class SequenceRequest(Message):
+    """A worker's request for the sequences that one of its leases continues."""
+
+    lease: Hash
+
+
+class SequenceReply(Message):
+    """The sequences that a lease continues. None if the trainer has forgotten the lease."""
+
+    sequences: Annotated[tuple[Packed32, ...], Field(max_length=MAX_GROUP_SIZE)]
 
 
 class EvalVersion(Message):
@@ -81,8 +97,13 @@ class Receipt(Message):
     """Why it was discarded, or None if it is queued for its verdict, which the ledger will show."""
 
 
+MAX_PROMPT_BYTES = 4 * MAX_SEQUENCE * MAX_GROUP_SIZE
+"""The most that the whole prompts of one reply's leases may take."""
 _MAX_LEASE_REPLY = 4 * MAX_SEQUENCE * (MAX_GROUP_SIZE + MAX_PIECE_JOBS) + MIB
 
 LEASE = Rpc("lease", LeaseRequest, LeaseReply, max_request=10 * KIB, max_reply=_MAX_LEASE_REPLY, wait=5.0)
+SEQUENCES = Rpc(
+    "sequences", SequenceRequest, SequenceReply, max_request=KIB, max_reply=MAX_PROMPT_BYTES + MIB
+)
 ANSWER = Rpc("answer", Signed, Receipt, max_request=8 * MAX_GROUP_TOKENS + 64 * KIB)
 EVAL_ANSWER = Rpc("evaluated", EvalAnswer, Receipt, max_request=8 * MAX_SEQUENCE * MAX_PIECE_JOBS + MIB)

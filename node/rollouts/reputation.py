@@ -53,6 +53,8 @@ class Reputation:
     largest_answer: int = 0
     """The most bytes that an answer to any of its leases can have."""
     throughput: Throughput = field(default_factory=Throughput)
+    takes_prefixes: bool = True
+    """Whether its release understands a lease whose prompts are shortened."""
     extra_leases: int = 0
     """How many leases it was at work on, when it last asked, beyond those that the run waits for."""
 

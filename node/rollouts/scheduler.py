@@ -5,15 +5,18 @@ slow workers get later ones, and near the end of a step a slow worker gets none.
 
 The *head* step is the one that the trainer waits for. Only its slots get *backup* leases, which repeat the
 job of a worker that is slow or late.
+
+An episode's next job is kept for a moment for the worker that has its earlier turns in its KV cache.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 
 from .leases import IssuedLeases, LeaseRecord
 from .reputation import RecentWorkers, Reputation, Reputations
-from .slots import SlotState, SlotTable
+from .slots import JobState, SlotTable
 from .throughput import MIN_TIMEOUT, TIMEOUT_FACTOR, Throughput, Workload
 
 MAX_HELD = 256
@@ -22,6 +25,10 @@ RETIME_AFTER = 8
 """A worker that is too slow for any slot is timed again after this many times its own time for a lease."""
 _ENOUGH_HOLDERS = 2
 """A contested slot that has more trusted holders than this is given only to idle workers."""
+CACHE_HOLDER_SECONDS = 1.0
+"""For how long a job is kept for the worker that has its cache."""
+_CACHE_WORTH = 2
+"""It is kept only if that worker would take at most this many times as long as the quickest."""
 _SCHEDULE_SECONDS = 0.25
 """For how long a schedule is reused if no slot changes. Its estimates of the workers age meanwhile."""
 
@@ -66,7 +73,7 @@ class Schedule:
 
     def __init__(
         self,
-        states: Iterable[SlotState],
+        states: Iterable[JobState],
         head_step: int,
         step_seconds: float,
         reputations: Reputations,
@@ -75,22 +82,26 @@ class Schedule:
     ) -> None:
         """`states` has the most urgent first. `owed` counts the leases of each worker at work or asking."""
         self.made_at = now
-        self.wanted: list[SlotState] = []
+        self.wanted: list[JobState] = []
         """The open slots that nobody is counted on to fill, the most urgent first."""
-        self._in_flight: list[tuple[SlotState, list[LeaseRecord]]] = []
+        self._in_flight: list[tuple[JobState, list[LeaseRecord]]] = []
         """The slots of the head step that wait for an answer, each with its awaited leases."""
-        for state in states:
-            if state.group is not None:
-                continue
-            records = state.awaited
-            if not records:
-                self.wanted.append(state)
-            elif state.slot.step == head_step and not any(record.is_answered for record in records):
-                self._in_flight.append((state, records))
+        self._kept_for = defaultdict[str | None, list[JobState]](list)
+        """The open jobs that wait for the worker that has their cache, by that worker."""
         self._head_step = head_step
         self._step_seconds = step_seconds
         self._reputations = reputations
         self._owed = owed
+        for state in states:
+            if not state.is_open:
+                continue
+            records = state.awaited
+            if not records and self._keep_for_cache_holder(state):
+                self._kept_for[state.cache_holder].append(state)
+            elif not records:
+                self.wanted.append(state)
+            elif state.slot.step == head_step and not any(record.is_answered for record in records):
+                self._in_flight.append((state, records))
 
     def workload(self, worker: str, owed: int, now: float) -> Workload:
         """Estimate the load of a worker that has `owed` leases to answer."""
@@ -98,8 +109,8 @@ class Schedule:
         return Workload.estimate(own, own if own.is_timed else self._median_throughput, owed, now)
 
     def choose(
-        self, worker: str, workload: Workload, limit: int, own_nonces: Container[bytes], now: float
-    ) -> list[SlotState]:
+        self, worker: str, workload: Workload, limit: int, own_jobs: Container[object], now: float
+    ) -> list[JobState]:
         """Choose up to `limit` slots of one version for a worker, leaving out the jobs that it is running."""
         if limit <= 0:
             return []
@@ -107,15 +118,17 @@ class Schedule:
         wanted = [
             state
             for state in self.wanted
-            if state.job.nonce not in own_nonces
+            if state.job.key not in own_jobs
             and (is_idle or not state.is_contested or state.trusted_holders <= _ENOUGH_HOLDERS)
         ]
-        chosen: list[SlotState] = []
+        chosen: list[JobState] = []
         is_head_fully_issued = not wanted or wanted[0].slot.step > self._head_step
         if is_head_fully_issued:
-            chosen = self._backups(workload, limit, own_nonces, now)
+            chosen = self._backups(workload, limit, own_jobs, now)
         if not chosen:
             chosen = self._fair_share(worker, workload, wanted, limit, now)
+        if kept := [state for state in self._kept_for.get(worker, ()) if state.job.key not in own_jobs]:
+            chosen = sorted([*kept, *chosen], key=lambda state: state.slot.step)[:limit]
         if not chosen and is_idle:
             if not wanted:
                 chosen = self._outranked_by(self._reputations[worker])[:limit]
@@ -123,7 +136,7 @@ class Schedule:
                 chosen = [wanted[-1]]
         return [state for state in chosen if state.slot.version == chosen[0].slot.version]
 
-    def choose_for_retiming(self, workload: Workload, now: float) -> list[SlotState]:
+    def choose_for_retiming(self, workload: Workload, now: float) -> list[JobState]:
         """Choose a slot that another will fill anyway, for a long idle worker that may have got faster."""
         if workload.owed:
             return []
@@ -132,9 +145,20 @@ class Schedule:
         )
         return self.wanted[-1:] if is_due else []
 
+    def _keep_for_cache_holder(self, state: JobState) -> bool:
+        """Decide whether an unleased job waits for its cache holder. It does once, and only briefly."""
+        if state.cache_holder is None or state.is_contested:
+            return False
+        now = self.made_at
+        state.kept_until = min(state.kept_until, now + CACHE_HOLDER_SECONDS)
+        holder = self._workloads.get(state.cache_holder)
+        if holder is None or now >= state.kept_until:
+            return False
+        return holder.finish_time(1, now) - now <= _CACHE_WORTH * self._quickest_seconds
+
     def _backups(
-        self, workload: Workload, limit: int, own_nonces: Container[bytes], now: float
-    ) -> list[SlotState]:
+        self, workload: Workload, limit: int, own_jobs: Container[object], now: float
+    ) -> list[JobState]:
         """Choose slots whose holders will take, or are late by, 1.5 times as long as this worker needs.
 
         So a slot waits for three of this worker's leases at most, whatever speed its holder has shown.
@@ -146,18 +170,18 @@ class Schedule:
         last_expected, first_due = self._forecast_bounds
         if max(last_expected - now, now - first_due) <= tolerated_delay(1):
             return []
-        chosen: list[SlotState] = []
+        chosen: list[JobState] = []
         for state, records in self._in_flight:
             if len(chosen) >= limit:
                 break
             delay = min(max(record.forecast.soonest - now, lateness(record, now)) for record in records)
-            if state.job.nonce not in own_nonces and delay > tolerated_delay(len(chosen) + 1):
+            if state.job.key not in own_jobs and delay > tolerated_delay(len(chosen) + 1):
                 chosen.append(state)
         return chosen
 
     def _fair_share(
-        self, worker: str, workload: Workload, wanted: list[SlotState], limit: int, now: float
-    ) -> list[SlotState]:
+        self, worker: str, workload: Workload, wanted: list[JobState], limit: int, now: float
+    ) -> list[JobState]:
         """Choose the wanted slots that this worker would finish as soon as any other.
 
         The slots that an idle worker skips are reserved for the faster ones, but only for a while: those may
@@ -168,7 +192,7 @@ class Schedule:
             for state in wanted:
                 if now > state.reserved_until:
                     return [state]
-        chosen: list[SlotState] = []
+        chosen: list[JobState] = []
         while len(chosen) < min(limit, len(wanted)):
             finish_time = workload.finish_time(len(chosen) + 1, now)
             index = len(chosen) + self._answered_by_others(
@@ -193,11 +217,11 @@ class Schedule:
                     break
         return count
 
-    def _is_in_time(self, workload: Workload, state: SlotState, now: float) -> bool:
+    def _is_in_time(self, workload: Workload, state: JobState, now: float) -> bool:
         """Return whether the worker would answer before the trainer comes to the slot's step."""
         return workload.finish_time(1, now) - now < (state.slot.step - self._head_step) * self._step_seconds
 
-    def _outranked_by(self, reputation: Reputation) -> list[SlotState]:
+    def _outranked_by(self, reputation: Reputation) -> list[JobState]:
         """Return the slots in flight all of whose holders this worker outranks."""
         holders = self._best_holders
         if not holders or not reputation.outranks(holders[0][0]):
@@ -213,6 +237,12 @@ class Schedule:
             if reputation.is_trusted:
                 workloads[worker] = self.workload(worker, owed + reputation.extra_leases, self.made_at)
         return workloads
+
+    @cached_property
+    def _quickest_seconds(self) -> float:
+        """How soon any worker would answer one more lease."""
+        now = self.made_at
+        return min(workload.finish_time(1, now) - now for workload in self._workloads.values())
 
     @cached_property
     def _median_throughput(self) -> Throughput:
@@ -231,7 +261,7 @@ class Schedule:
         return last_expected, first_due
 
     @cached_property
-    def _best_holders(self) -> list[tuple[Reputation, SlotState]]:
+    def _best_holders(self) -> list[tuple[Reputation, JobState]]:
         """Each slot in flight, after its holder with the highest quota. The lowest of those comes first."""
         pairs = []
         for state, records in self._in_flight:

@@ -17,6 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -36,6 +37,7 @@ from ..records import (
     Rollout,
     Row,
     SignedAnswer,
+    Slot,
     Turn,
     build_rollout,
     pack_bfloat16,
@@ -49,13 +51,20 @@ _BYTES_PER_ID = 4
 
 
 def verify_answer(
-    packer: Packer, job: Job, completions: Sequence[Completion], tolerance: Tolerance
+    packer: Packer,
+    job: Job,
+    completions: Sequence[Completion],
+    tolerance: Tolerance,
+    slot: Slot | None = None,
 ) -> "GroupVerdict":
-    """Verify a worker's answer to `job`. The packer's policy must be the leased version."""
+    """Verify a worker's answer to `job`. The packer's policy must be the leased version.
+
+    `slot` is as in `VerificationPass.finish`.
+    """
     malformed = check_form(job, completions, packer.policy.vocab_size)
     if malformed is not None:
         return malformed
-    return decide_verdict(collect_evidence(packer, job, completions), tolerance)
+    return decide_verdict(VerificationPass(job, completions).finish(packer, slot), tolerance)
 
 
 @dataclass(frozen=True)
@@ -223,7 +232,7 @@ class VerificationPass:
     """
 
     def __init__(self, job: Job, completions: Sequence[Completion], timed: Timed = nullcontext) -> None:
-        self._temperature = job.temperature
+        self._job = job
         rows = zip(job.rows, completions, strict=True)
         self._checks = [CompletionCheck(job, row, completion) for row, completion in rows]
         self.proof_checker = ProofChecker(self._checks, timed)
@@ -234,13 +243,17 @@ class VerificationPass:
         return tuple(row_check.sequence for row_check in self._checks)
 
     @torch.no_grad()
-    def finish(self, packer: Packer) -> list[tuple[Evidence, Rollout]]:
-        """Run the completions that no pass has covered, and return each row's evidence and rollout."""
+    def finish(self, packer: Packer, slot: Slot | None = None) -> list[tuple[Evidence, Rollout]]:
+        """Run the completions that no pass has covered, and return each row's evidence and rollout.
+
+        Given their `slot`, the turns of episodes use the packer's cache. The caller drops that afterwards.
+        """
+        forward = partial(packer.forward_cached, slot) if slot and self._job.may_continue else packer.forward
 
         def run_remaining() -> None:
             pending = dict.fromkeys(row_check.sequence for row_check in self.proof_checker.pending_checks())
-            for pack in packer.forward(list(pending)):
-                pack.compute_logprobs(self._temperature, logits_hook=self.proof_checker)
+            for pack in forward(list(pending)) if pending else ():
+                pack.compute_logprobs(self._job.temperature, logits_hook=self.proof_checker)
 
         packer.retry_on_oom(run_remaining)
         return [_result_of(row_check) for row_check in self._checks]

@@ -1,15 +1,21 @@
 """Samples and scores the held-out tasks, with the same sampling seeds for every version."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from queue import Empty, SimpleQueue
 
 from ...swarm.wire import derive
 from ..inference.engine import Engine, ProgressCallback
-from ..records import Completion, Job, Rollout, Row, build_rollout, pack_ids, unfinished_episodes
+from ..records import Completion, Job, Rollout, Row, build_rollout, pack_ids
 from ..run.evals import EvalRecord, EvalSample
+from .episodes.sampler import JobRequest
 from .prompts import Prompts
 from .scores import ScoredGroup
 from .suite import TaskSuite
 from .task import Task
+
+_WAVE_GAP_SECONDS = 0.1
+"""A wave of jobs is complete once no other has come for this long."""
 
 
 def build_eval_record(groups: Sequence[ScoredGroup], floor: float) -> EvalRecord:
@@ -73,31 +79,48 @@ def rollouts_of(job: Job, completions: Sequence[Completion]) -> list[Rollout]:
     return [build_rollout(job, row, completion, b"") for row, completion in pairs]
 
 
-class EpisodeSampler:
-    """The rollouts of some tasks, which grow turn by turn. A task without episodes has a single turn."""
+class LocalGroups:
+    """The groups of some tasks, whose jobs the caller generates in waves. Close it to end their episodes."""
 
     def __init__(
         self, suite: TaskSuite, prompts: Prompts, tasks: Sequence[Task], first_jobs: Sequence[Job]
     ) -> None:
-        self.jobs = dict(enumerate(first_jobs))
-        """The job of the next turn of each task that has one, by the task's position."""
-        self.rollouts: list[tuple[Rollout, ...]] = [() for _ in tasks]
-        self._runner = suite.episode_runner
-        self._prompts = prompts
-        self._tasks = tasks
+        self._news = SimpleQueue[JobRequest | None]()
+        """None says that a group has ended."""
+        self._groups = [
+            suite.episode_runner.play(task, prompts, job, self._news.put)
+            for task, job in zip(tasks, first_jobs, strict=True)
+        ]
+        for group in self._groups:
+            group.add_done_callback(lambda _: self._news.put(None))
 
-    def advance(self, turns: Mapping[int, Sequence[Rollout]]) -> None:
-        """Add what was sampled for some of `jobs`, and wait for the tools and environments to respond."""
-        futures = {
-            index: self._runner.advance(self._tasks[index], self.rollouts[index], turn, self._prompts, index)
-            for index, turn in turns.items()
-        }
-        for index, future in futures.items():
-            self.rollouts[index] = future.result()
-            if job := self.jobs[index].next_turn(unfinished_episodes(self.rollouts[index])):
-                self.jobs[index] = job
-            else:
-                del self.jobs[index]
+    @property
+    def rollouts(self) -> list[tuple[Rollout, ...]]:
+        """Each task's rollouts, once `next_wave` has returned nothing."""
+        return [tuple(group.result()) for group in self._groups]
+
+    def next_wave(self) -> list[JobRequest]:
+        """Wait for jobs, and return those that come together. Return none once every group has ended."""
+        wave: list[JobRequest] = []
+        while len(wave) < self._count_running():
+            try:
+                request = self._news.get(timeout=_WAVE_GAP_SECONDS if wave else None)
+            except Empty:
+                break
+            wave += filter(None, [request])
+        return wave
+
+    def close(self) -> None:
+        """Cancel the groups that have not ended."""
+        for group in self._groups:
+            group.cancel()
+
+    def _count_running(self) -> int:
+        """Count the groups that have not ended. Raises the error of one that has failed."""
+        ended = [group for group in self._groups if group.done()]
+        for group in ended:
+            group.result()
+        return len(self._groups) - len(ended)
 
 
 def sample_episodes(
@@ -105,10 +128,11 @@ def sample_episodes(
     prompts: Prompts,
     tasks: Sequence[Task],
     first_jobs: Sequence[Job],
-    sample_turn: Callable[[list[Job]], Sequence[Sequence[Rollout]]],
+    sample_jobs: Callable[[list[Job]], Sequence[Sequence[Rollout]]],
 ) -> list[tuple[Rollout, ...]]:
-    """Sample each task's rollouts on this machine, turn by turn, until every episode has ended."""
-    episodes = EpisodeSampler(suite, prompts, tasks, first_jobs)
-    while jobs := episodes.jobs:
-        episodes.advance(dict(zip(jobs, sample_turn(list(jobs.values())), strict=True)))
-    return episodes.rollouts
+    """Sample each task's rollouts on this machine, until every episode has ended."""
+    with closing(LocalGroups(suite, prompts, tasks, first_jobs)) as groups:
+        while wave := groups.next_wave():
+            for request, rollouts in zip(wave, sample_jobs([request.job for request in wave]), strict=True):
+                request.answer(rollouts)
+        return groups.rollouts

@@ -80,7 +80,7 @@ class TaskSuite:
                 raise NodeError(f"{settings.tasks.source} is an environment, and {SINGLE_TURN_ONLY}.")
             for name, part in source.parts.items():
                 has_reward = any(reward.applies_to(name) for reward in settings.rewards)
-                if not has_reward and name not in episode_runner.environment_sources:
+                if not has_reward and name not in episode_runner.rewarding_sources:
                     raise NodeError(
                         f"Nothing scores {settings.tasks.sources_by_name[name].source}. Add [[rewards]] for "
                         "it."
@@ -110,7 +110,7 @@ class TaskSuite:
         highest = {}
         for source in {group.replies.task.source for group in groups}:
             weights = {label: reward.weight for label, reward in rewards.items() if reward.applies_to(source)}
-            if source in self.episode_runner.environment_sources:
+            if source in self.episode_runner.rewarding_sources:
                 weights[ENVIRONMENT_LABEL] = 1.0
             for label, weight in weights.items():
                 is_known = label in rewards and rewards[label].use in _REWARDS_FROM_0_TO_1
@@ -260,7 +260,7 @@ class TaskSuite:
         scores_by_group = self.scorer.score([replies for _, replies in decoded], stage)
         groups = []
         for (rollouts, replies), scores in zip(decoded, scores_by_group, strict=True):
-            if replies.task.source in self.episode_runner.environment_sources:
+            if replies.task.source in self.episode_runner.rewarding_sources:
                 scores = scores.with_environment([rollout.episode for rollout in rollouts if rollout.episode])
             groups.append(ScoredGroup(rollouts, replies, scores))
         return groups
@@ -271,20 +271,24 @@ class TaskSuite:
         """Return one task's rollouts, cut at their stop strings, and their text as rewards get it."""
         if episodes := [rollout.episode for rollout in rollouts if rollout.episode]:
             # Each turn was decoded and cut as it was played.
-            texts = [episode.dialogue[-1]["content"] for episode in episodes]
-            answers = [FinalAnswer(episode.answers[-1], episode.answer_tokens) for episode in episodes]
+            texts = [episode.dialogue[-1]["content"] if episode.dialogue else "" for episode in episodes]
+            answers = [
+                FinalAnswer(episode.answers[-1] if episode.answers else "", episode.answer_tokens)
+                for episode in episodes
+            ]
         else:
             decoded = prompts.read_replies(task, rollouts, self.settings.sampling.stop)
             rollouts = [rollout for rollout, _ in decoded]
             texts = [reply.text for _, reply in decoded]
             answers = [FinalAnswer(reply.answer, reply.answer_tokens) for _, reply in decoded]
+        has_messages = any(episode.messages for episode in episodes)
         return tuple(rollouts), Replies(
             task,
             texts,
             ids=[list(rollout.up_to_stop.sampled_ids) for rollout in rollouts],
             stopped=[rollout.up_to_stop.stopped for rollout in rollouts],
             dialogues=[list(episode.dialogue) for episode in episodes] or None,
-            messages=[list(episode.messages) for episode in episodes if episode.messages] or None,
+            messages=[list(episode.messages) for episode in episodes] if has_messages else None,
             answers=answers,
         )
 
@@ -299,7 +303,7 @@ def _source_names(recipe: Recipe) -> str:
 
 def _episode_settings(settings: Settings) -> tuple[object, ...]:
     """Collect what an `EpisodeRunner` reads from outside [tasks]."""
-    return settings.episodes, settings.sampling.stop
+    return settings.episodes, settings.sampling, settings.training.groups_per_step
 
 
 def _runs_from_0_to_1(scores: set[float], weight: float, function_count: int) -> bool:

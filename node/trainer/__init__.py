@@ -27,7 +27,8 @@ The path of one step:
 | `collector` | fills our slots with verified groups |
 | `lease_server` | answers workers' requests for leases, and takes their answers |
 | `verifier` | gives each answer a verdict, and bans proven cheats |
-| `episodes` | runs tools and environments between the turns of an episode |
+| `episodes` | starts and cancels the slots' episodes, and puts their jobs up for lease |
+| `turn_verifier` | verifies episodes' turns as they arrive, beside the steps |
 | `evaluator` | evaluates versions beside training, and gets their scores into the ledger |
 | `eval_queue` | gives an evaluation's jobs to local workers, or to the trainer, in small pieces |
 | `drift_tracker` | widens or narrows the tolerances as training changes honest errors |

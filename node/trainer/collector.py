@@ -60,6 +60,7 @@ class RolloutCollector:
         self._membership = membership
         self._context = context
         self._packer = updater.packer
+        self._compute = compute
         self._clock = clock
         self._verifier = Verifier(
             run,
@@ -71,7 +72,10 @@ class RolloutCollector:
             clock,
             node.activity.warn,
         )
-        self._episodes = EpisodeDriver(self.lease_table, self.lease_server)
+        self._episodes = EpisodeDriver(self.lease_table, self.lease_server, node.activity.warn)
+        self._verifying = asyncio.Lock()
+        self._cached_slots: set[Slot] = set()
+        """The slots whose earlier turns the packer may have cached."""
         self._served_at: float | None = None
         """When a worker was last at work for us, while a round waits for our groups."""
         self._filled = 0
@@ -91,8 +95,13 @@ class RolloutCollector:
 
     @property
     def are_tools_busy(self) -> bool:
-        """Whether any tool or environment is at work."""
+        """Whether episodes are going on, and all of them wait for their tools, environments or agents."""
         return self._episodes.is_busy
+
+    @property
+    def is_verifying(self) -> bool:
+        """Whether an answer is being verified."""
+        return self._verifying.locked()
 
     def own_slots(self, round_: Round, step: int) -> list[Slot]:
         """List the slots of an open step that a round gives to us."""
@@ -111,18 +120,28 @@ class RolloutCollector:
         """Make these our slots of `step`, and offer them to workers."""
         episodic = self._context.value.suite.episode_runner.sources
         self.lease_table.open_step(step, slots, self._job_for, episodic)
+        self.sync_episodes()
         self.lease_server.wake_workers()
 
     async def verify(self, answer: PendingAnswer, gradient: OnePassGradient | None, reserve: float) -> None:
         """Give an answer its verdict, as `Verifier.verify` does, and expel a proven cheat."""
         was_trusted = answer.record.is_trusted
-        self._enforce(await self._verifier.verify(answer, gradient, reserve))
+        async with self._verifying:
+            if answer.record.lease.job.may_continue:
+                self._cached_slots.add(answer.record.lease.slot)
+            self.lease_server.worker_called.notify()
+            self._enforce(await self._verifier.verify(answer, gradient, reserve))
+        self.lease_server.worker_called.notify()
         if not (was_trusted and answer.record.is_trusted):  # A trusted worker's good answer frees no slot.
             self.lease_server.wake_workers()
 
-    def advance_episodes(self) -> None:
-        """Hand the turns that have been verified to their tools and environments."""
-        self._episodes.advance(self._context.value)
+    def sync_episodes(self) -> None:
+        """Start, finish and cancel groups of episodes to match the slots, and free unused caches."""
+        self._episodes.sync(self._context.value)
+        past = self._cached_slots - {state.slot for state in self.lease_table.unfinished_episodes()}
+        if past and not self.is_verifying:
+            self._cached_slots -= past
+            self._compute.submit(self._packer.drop_cached, past.__contains__)
 
     def report_worker_supply(self, step: int, wanted: int) -> None:
         """Tell the other trainers whether workers are coming to fill our `wanted` slots of `step`."""
@@ -146,8 +165,10 @@ class RolloutCollector:
 
     def what_we_wait_for(self) -> tuple[str, Phase]:
         """Say why no answer is waiting for its verdict."""
+        if self.is_verifying:
+            return "collecting and verifying groups", Phase.COLLECTING
         if self.are_tools_busy:
-            return "running tools and environments", Phase.WORKING
+            return "running tools, environments or agents", Phase.WORKING
         now = self._clock()
         workers = self.lease_table.active_workers(now)
         if not workers:
@@ -173,6 +194,7 @@ class RolloutCollector:
     def reset(self, state: RunState) -> None:
         """Drop every slot and lease, since `state` has another plan."""
         self.lease_table.clear(state.epoch, state.recipe.training.groups_per_step)
+        self.sync_episodes()
 
     def close(self) -> tuple[Contribution, ...]:
         """Take no more work, and return the credit that the run's last commit should hold."""

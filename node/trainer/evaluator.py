@@ -12,7 +12,7 @@ import asyncio
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 
 from ...swarm.broadcast.store import MissingShard
@@ -26,7 +26,8 @@ from ..records import MAX_SCORE_DELAY, Commit, Completion, Job, LateScore
 from ..report.activity import Phase
 from ..rollouts.protocol import EvalVersion
 from ..run.state import RunState
-from ..tasks.evaluation import EpisodeSampler, eval_jobs, rollouts_of
+from ..tasks.episodes.sampler import JobRequest
+from ..tasks.evaluation import LocalGroups, eval_jobs, rollouts_of
 from ..tasks.scores import ScoredGroup
 from ..training.context import TrainingContext
 from ..training.evaluation import is_eval_due, save_results, tasks_to_evaluate
@@ -261,16 +262,14 @@ class Evaluator:
         tasks = await asyncio.to_thread(tasks_to_evaluate, self._run, context, step, self._activity)
         stop_ids = self._run.manifest.model.stop_ids
         first_jobs = await asyncio.to_thread(eval_jobs, suite, context.prompts, tasks, stop_ids)
-        episodes = EpisodeSampler(suite, context.prompts, tasks, first_jobs)
-        while jobs := dict(episodes.jobs):
-            completions = await self._queue.generate(list(jobs.values()))
-            turns = dict(zip(jobs, map(rollouts_of, jobs.values(), completions), strict=True))
-            for indices in self._in_parts(list(turns), piece_rows):
-                await asyncio.to_thread(episodes.advance, {index: turns[index] for index in indices})
+        with closing(LocalGroups(suite, context.prompts, tasks, first_jobs)) as groups:
+            while wave := await asyncio.to_thread(groups.next_wave):
+                await self._answer(wave)
+            rollouts = groups.rollouts
 
         scored: list[ScoredGroup] = []
         for indices in self._in_parts(range(len(tasks)), piece_rows):
-            work = [(tasks[index], episodes.rollouts[index]) for index in indices]
+            work = [(tasks[index], rollouts[index]) for index in indices]
             scored += await asyncio.to_thread(suite.score, work, context.prompts, step)
         retries = RewardRetries(suite, scored, step, self._activity)
         while (delay := retries.next_delay()) is not None:
@@ -278,8 +277,18 @@ class Evaluator:
             await asyncio.to_thread(retries.retry)
         return retries.groups
 
+    async def _answer(self, wave: Sequence[JobRequest]) -> None:
+        """Have a wave's jobs generated. The queue takes a job for each row."""
+        jobs = [
+            request.job.model_copy(update={"rows": (row,)}) for request in wave for row in request.job.rows
+        ]
+        completions = itertools.chain.from_iterable(await self._queue.generate(jobs))
+        for request in wave:
+            own = list(itertools.islice(completions, len(request.job.rows)))
+            request.answer(rollouts_of(request.job, own))
+
     def _in_parts(self, indices: Sequence[int], size: int) -> Iterator[list[int]]:
-        """Split work for the rewards or environments, which training shares, unless a commit waits for it."""
+        """Split work for the rewards, which training shares, unless a commit waits for it."""
         remaining = iter(indices)
         while part := list(itertools.islice(remaining, None if self._queue.is_urgent else size)):
             yield part

@@ -9,9 +9,20 @@ from ...swarm.errors import Refused
 from ...swarm.rpc import Network
 from ...swarm.timing import Notifier
 from ...swarm.wire import Signed
-from ..records import Answer
+from ..records import Answer, Lease
 from ..rollouts.lease_table import LeaseTable
-from ..rollouts.protocol import ANSWER, EVAL_ANSWER, LEASE, EvalAnswer, LeaseReply, LeaseRequest, Receipt
+from ..rollouts.protocol import (
+    ANSWER,
+    EVAL_ANSWER,
+    LEASE,
+    SEQUENCES,
+    EvalAnswer,
+    LeaseReply,
+    LeaseRequest,
+    Receipt,
+    SequenceReply,
+    SequenceRequest,
+)
 from ..run.folder import Run
 from ..run.protocol import Profile, require_run
 from .eval_queue import EvalQueue
@@ -52,6 +63,7 @@ class LeaseServer:
             return await self._issue_leases(worker, request)
 
         await network.serve(LEASE, send_leases, self._require_allowed)
+        await network.serve(SEQUENCES, self._send_sequences, self._require_allowed)
         await network.serve(ANSWER, self._receive_answer, self._max_answer_bytes)
         await network.serve(EVAL_ANSWER, self._receive_eval_answer, self.eval_queue.require_local)
 
@@ -77,7 +89,10 @@ class LeaseServer:
             raise Refused(f"the run's numerics were amended to {self._numerics}. Upgrade rollswarm here")
         if request.numerics not in (None, self._numerics):
             return []
-        return self._lease_table.issue(worker, request.rows, self._clock(), request.holding)
+        may_shorten = request.lease_format >= Lease.NEWEST_FORMAT
+        return self._lease_table.issue(
+            worker, request.rows, self._clock(), request.holding, may_shorten=may_shorten
+        )
 
     async def offer_evaluations(self) -> None:
         """Have waiting requests look again whenever the evaluation has news, until cancelled."""
@@ -128,6 +143,9 @@ class LeaseServer:
         finally:
             if self._waiting.get(worker) is notifier:
                 del self._waiting[worker]
+
+    async def _send_sequences(self, worker: str, request: SequenceRequest) -> SequenceReply:
+        return SequenceReply(sequences=self._lease_table.take_sequences(worker, request.lease))
 
     async def _receive_answer(self, worker: str, signed: Signed) -> Receipt:
         if signed.signer != worker:

@@ -2,6 +2,7 @@
 
 `LocalStep.run` is the place to start reading. Verifying and learning take turns on the model thread, and the
 rewards run beside them. Groups are learned from in slot order, so the gradient's bits never depend on timing.
+The turns of episodes are verified by `TurnVerifier`, so their groups come here whole.
 """
 
 import math
@@ -149,16 +150,13 @@ class LocalStep:
 
     async def _verify_and_learn(self) -> None:
         while True:
-            self._collector.advance_episodes()
             await self._update_slots()
             if len(self._learned) == len(self._slots):
                 return
             next_slot = self._slots[len(self._learned)]
             scored = self._scored.get(next_slot.index)
             answer = self._next_answer(next_slot)
-            # Workers wait for the verdict on an episode's turn, and nobody waits for a backward pass.
-            is_urgent = answer is not None and self._is_turn(answer) and _slot_of(answer).step == self.step
-            if scored is not None and self._may_learn() and not is_urgent:
+            if scored is not None and self._may_learn():
                 await self._learn(scored)
             elif answer is not None:
                 await self._verify(answer, next_slot)
@@ -201,12 +199,12 @@ class LocalStep:
         one_pass = self.one_pass
 
         def is_due(answer: PendingAnswer) -> bool:
-            return one_pass is None or _slot_of(answer).step == self.step or self._is_turn(answer)
+            return one_pass is None or _slot_of(answer).step == self.step
 
         answer = self._table.next_answer(self._clock(), self._updater.step or 0, is_due)
         if one_pass is None or answer is None:
             return answer
-        if not answer.record.is_trusted or self._is_turn(answer) or _slot_of(answer) == next_slot:
+        if not answer.record.is_trusted or _slot_of(answer) == next_slot:
             return answer
         is_next_verified = self._is_verified(next_slot)
         if is_next_verified and next_slot.index not in self._scored and self._are_scores_near():
@@ -222,23 +220,18 @@ class LocalStep:
 
     async def _verify(self, answer: PendingAnswer, next_slot: Slot) -> None:
         self._show("collecting and verifying groups", Phase.COLLECTING)
-        is_soon_learned = _slot_of(answer).step == self.step or self._is_turn(answer)
-        one_pass = self.one_pass if is_soon_learned else None
+        one_pass = self.one_pass if _slot_of(answer).step == self.step else None
         started = self._clock()
         await self._collector.verify(answer, one_pass, self._reserve_for(answer, next_slot))
         self._verified_at = self._clock()
         self._forward_seconds = self._verified_at - started
         self._busy_seconds += self._forward_seconds
-        self._changed.notify()
         self._report_supply()
 
     def _reserve_for(self, answer: PendingAnswer, next_slot: Slot) -> float:
         slot = _slot_of(answer)
-        is_urgent = slot == next_slot or self._is_turn(answer) or self._is_verified(next_slot)
+        is_urgent = slot == next_slot or self._is_verified(next_slot)
         return 0.0 if slot.step == self.step and is_urgent else _URGENT_SHARE
-
-    def _is_turn(self, answer: PendingAnswer) -> bool:
-        return self._table.earlier_turns(answer.record.lease) is not None
 
     def _is_verified(self, slot: Slot) -> bool:
         return slot.index in self._table.verified_groups(self.step)
@@ -325,6 +318,8 @@ class LocalStep:
             started = self._clock()
             await self._model_thread(self.one_pass.add, group, self._stop_if_cancelled)
             self._busy_seconds += self._clock() - started
+        elif group.has_episodes:
+            group = await self._model_thread(self._updater.with_repeatable_logprobs, group)
         self._learned.append((scored, group))
         self._idle_seconds = 0.0
 
@@ -366,10 +361,13 @@ class LocalStep:
             text, phase = "scoring", Phase.SCORING
         self._show(text, phase)
         was_awaited = self.is_awaited
+        is_verifying_turn = self._collector.is_verifying
         started = self._clock()
         await self._changed.wait(_RECHECK_SECONDS)
         seconds = self._clock() - started
-        if was_awaited:
+        if is_verifying_turn:
+            self._busy_seconds += seconds
+        elif was_awaited:
             self._timers.add("waiting_for_rewards" if is_for_rewards else "waiting_for_workers", seconds)
             self._idle_seconds += seconds
             self._busy_seconds += seconds if is_for_rewards else 0.0

@@ -35,6 +35,11 @@ class StepPipeline:
         """That of the last step that was finished, for the next to go on with."""
         resources.node.ledger_sync.subscribe(self._on_ledger_change)
 
+    @property
+    def one_pass(self) -> OnePassGradient | None:
+        """What holds the graphs of the groups that are to be learned from, if anything does."""
+        return self._running.work.one_pass if self._running else self._one_pass
+
     def open_slots(self, round_: Round) -> None:
         """Offer workers our slots in a round, and stop any work that is not for them."""
         if self._running is not None and not self._is_for(self._running, round_):

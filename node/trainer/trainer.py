@@ -38,6 +38,7 @@ from .reporter import Reporter
 from .rounds import Round, plan_id_of
 from .state_sync import StateSync
 from .step import StepRunner
+from .turn_verifier import TurnVerifier
 
 _PARALLEL_LEDGER_REQUESTS = 8
 
@@ -80,6 +81,9 @@ class Trainer:
             node, self._collector, updater, compute, compute.other_thread("rewards"), clock
         )
         self._pipeline = StepPipeline(resources, current)
+        self._turn_verifier = TurnVerifier(self._collector, updater, lambda: self._pipeline.one_pass, clock)
+        if updater.has_separate_optimizer:
+            updater.between_packs = compute.run_urgent_calls
         self._evaluator = Evaluator(node, self.eval_queue, current, updater, compute, clock)
         self._steps = StepRunner(
             node,
@@ -130,6 +134,7 @@ class Trainer:
                 self._state_sync.become_voter(),
                 self._collector.publish_bans(self._consensus),
                 self._collector.lease_server.offer_evaluations(),
+                self._turn_verifier.run(),
                 self._evaluator.run(),
                 self._stop_if_revoked(),
                 self._orders.run(),
@@ -248,7 +253,6 @@ class Trainer:
         if not unknown_settings:
             suite = (await self._context.adopt(state.recipe)).suite
             mismatch = suite.config_mismatch(state.recipe)
-        self._context.value.suite.episode_runner.abandon()
         self._membership.set_plan(
             plan_id_of(state), can_train=not mismatch, lacks_settings=bool(unknown_settings)
         )

@@ -5,7 +5,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from ..inference.packing import Packer
 from ..optim.one_pass import OnePassGradient
 from ..policy.compute import Compute
 from ..policy.versions import Versions
-from ..records import Answer, Ban, BanEvidence, DiscardReason, Group, Job, Lease, SignedAnswer, Turn
+from ..records import Answer, Ban, BanEvidence, DiscardReason, Group, Job, Lease, SignedAnswer
 from ..rollouts.calibration import generate_honestly, honest_drift
 from ..rollouts.drift import DEAD_BAND
 from ..rollouts.lease_table import LeaseTable, PendingAnswer
@@ -67,14 +67,13 @@ class Verifier:
         lease = answer.record.lease
         was_trusted = answer.record.is_trusted
         tolerance = tolerance_of(self.run.state.verification)
-        if not self.lease_table.is_open(lease):
+        is_turn = lease.job.may_continue
+        if not (self.lease_table.is_in_step(lease) if is_turn else self.lease_table.is_open(lease)):
             gradient = None
-        earlier_turns = self.lease_table.earlier_turns(lease)
         verdict = check_form(lease.job, answer.completions, self.packer.policy.vocab_size)
         if verdict is None:
-            verdict = await self.compute(
-                self._check_proofs, answer, tolerance, gradient, earlier_turns, reserve
-            )
+            compute = self.compute.urgently if is_turn else self.compute
+            verdict = await compute(self._check_proofs, answer, tolerance, gradient, reserve)
         if verdict.rejected and verdict.evidence and self._should_regenerate(answer.worker, tolerance):
             own_tolerance = await self._tolerance_from_own_rollouts([lease.job], lease.slot.version)
             if not is_rejected(verdict.evidence, own_tolerance):
@@ -115,22 +114,20 @@ class Verifier:
         answer: PendingAnswer,
         tolerance: Tolerance,
         gradient: OnePassGradient | None,
-        earlier_turns: Sequence[Turn] | None,
         reserve: float,
     ) -> GroupVerdict:
         lease = answer.record.lease
         timed = partial(self.packer.policy.timers.measure, "verifying")
         check = VerificationPass(lease.job, answer.completions, timed)
         self.versions.checkout(lease.slot.version)
+        turn = lease.turn if lease.job.may_continue else None
         if gradient is not None:
             temperature = lease.job.temperature
-            gradient.forward(
-                lease.slot, check.sequences, temperature, check.proof_checker, earlier_turns, reserve
-            )
+            gradient.forward(lease.slot, check.sequences, temperature, check.proof_checker, turn, reserve)
         with timed():
-            verdict = decide_verdict(check.finish(self.packer), tolerance)
+            verdict = decide_verdict(check.finish(self.packer, lease.slot), tolerance)
         if gradient is not None and verdict.discard_reason is not None:
-            gradient.drop(lambda slot: slot == lease.slot)
+            gradient.drop_from_turn(lease.slot, turn or 0)
         return verdict
 
     def _should_regenerate(self, worker: str, tolerance: Tolerance) -> bool:
@@ -187,7 +184,7 @@ class Verifier:
             return None
         if verdict.evidence:
             latest = list(reputation.suspicious_answers)[-_JOBS_TO_REGENERATE:]
-            jobs = [Lease.decode(signed.lease.body).job for signed, _ in latest]
+            jobs = [signed.whole_job for signed, _ in latest]
             reputation.reassess(
                 await self._tolerance_from_own_rollouts(jobs or [lease.job], lease.slot.version)
             )

@@ -85,5 +85,7 @@ def _prompt_hashes(shards: ShardStore, encoded_blob: bytes) -> frozenset[bytes]:
     """Hash the prompts of a batch, if this node holds it."""
     with suppress(MissingShard):
         groups = Batch.decode(shards.read(Blob.decode(encoded_blob))).groups
-        return frozenset(sha256(group.rollouts[0].segments[0].tokens) for group in groups)
+        return frozenset(
+            sha256(prompt.tokens) for group in groups for prompt in group.rollouts[0].segments[:1]
+        )
     return frozenset()

@@ -5,17 +5,38 @@ import logging
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from ...swarm.errors import BadMessage, SwarmError
 from ...swarm.identity import Identity
-from ...swarm.wire import Signed
+from ...swarm.wire import MIB, Signed
 from ..peer.ledger_sync import LedgerChange
 from ..peer.node import Node
 from ..recipe import Numerics
-from ..records import REJECTIONS, Answer, Completion, DiscardReason, Job, Lease
-from ..rollouts.protocol import ANSWER, LEASE, EvalPiece, LeaseRequest
+from ..records import (
+    BYTES_PER_ID,
+    REJECTIONS,
+    Answer,
+    Completion,
+    DiscardReason,
+    Job,
+    Lease,
+    by_hash,
+    sequences_of,
+    with_whole_prompts,
+)
+from ..rollouts.protocol import (
+    ANSWER,
+    LEASE,
+    MAX_PROMPT_BYTES,
+    SEQUENCES,
+    EvalPiece,
+    LeaseRequest,
+    SequenceRequest,
+)
 from ..rollouts.scheduler import MAX_HELD
 from ..run.protocol import Profile
 from ..run.releases import WORKER_SECTIONS, require_known_settings
@@ -30,7 +51,9 @@ _COMMIT_TIMEOUT = 10.0
 _COMMITS_SHOWN = 16
 """Only so many of a page's last commits are searched for rejections to warn of."""
 _PARALLEL_DELIVERIES = 8
-"""How many answers may be on their way to one trainer at once."""
+"""How many answers, and how many requests for sequences, may be on their way to one trainer at once."""
+_SEQUENCE_BYTES = 64 * MIB
+"""How much of the episodes that it has generated a worker remembers, for leases that continue them."""
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +65,7 @@ class Assignment:
     trainer: str
     id: bytes
     lease: Lease
+    """With its whole prompts."""
 
 
 class LeaseClient:
@@ -73,6 +97,7 @@ class LeaseClient:
         """The leases that we owe each trainer. One stays here until its answer has arrived, or is lost."""
         self._evaluation: EvalAssignment | None = None
         """A piece of an evaluation that has come, and is not begun. No request is sent meanwhile."""
+        self._sequences = LRUCache[bytes, bytes](_SEQUENCE_BYTES, len)
         self._last_asked_at: dict[str, float] = {}
         self._idle_text = "waiting for a lease"
         """What the screen says while there is no work, going by the last request."""
@@ -131,6 +156,8 @@ class LeaseClient:
 
     def deliver(self, assignment: Assignment, completions: tuple[Completion, ...]) -> None:
         """Send a lease's answer to its trainer, in the background."""
+        if assignment.lease.job.may_continue:
+            self._sequences.update(sequences_of(assignment.lease.job, completions))
         delivery = asyncio.create_task(self._send_answer(assignment, completions))
         self._deliveries.add(delivery)
         delivery.add_done_callback(self._deliveries.remove)
@@ -187,6 +214,7 @@ class LeaseClient:
             hold=hold_seconds,
             profile=self._profile(),
             numerics=self._numerics,
+            lease_format=Lease.NEWEST_FORMAT,
         )
         self._last_asked_at[trainer] = time.monotonic()
         self._requests[trainer] = asyncio.create_task(self._request_leases(trainer, request))
@@ -199,7 +227,7 @@ class LeaseClient:
                 self._idle_text = "backing off: the trainer rejected our last proof"
             else:
                 self._idle_text = "waiting for a lease"
-            assignments = self._open_leases(trainer, reply.leases)
+            assignments = await self._open_leases(trainer, reply.leases)
             if reply.evaluation is not None:
                 self._keep_piece(trainer, reply.evaluation)
             return assignments if await self._matches_ledger(trainer, assignments) else []
@@ -208,18 +236,34 @@ class LeaseClient:
             await self._node.connection.wait_to_retry()
             return []
 
-    def _open_leases(self, trainer: str, signed_leases: tuple[Signed, ...]) -> list[Assignment]:
+    async def _open_leases(self, trainer: str, signed_leases: tuple[Signed, ...]) -> list[Assignment]:
         """Check the signatures and contents of a trainer's leases. Raises BadMessage."""
         leases = {signed.id: signed.open(Lease) for signed in signed_leases}
         for signed in signed_leases:
             lease = leases[signed.id]
             if (signed.signer, lease.run, lease.worker) != (trainer, self._node.run.id, self._identity.id):
                 raise BadMessage("it sent a lease that is not from it, to us, for this run")
-            if not self._can_run(lease.job):
-                raise BadMessage("it sent a lease that does not fit the model")
         if len({lease.slot.version for lease in leases.values()}) > 1:
             raise BadMessage("it sent leases of several versions at once")
-        return [Assignment(trainer, lease_id, lease) for lease_id, lease in leases.items()]
+        rows = [row for lease in leases.values() for row in lease.job.rows]
+        if BYTES_PER_ID * sum(row.prefix.length for row in rows if row.prefix) > MAX_PROMPT_BYTES:
+            raise BadMessage("it sent leases whose prompts are too long together")
+        limit = asyncio.Semaphore(_PARALLEL_DELIVERIES)
+        return await asyncio.gather(*(self._assign(trainer, *entry, limit) for entry in leases.items()))
+
+    async def _assign(
+        self, trainer: str, lease_id: bytes, lease: Lease, limit: asyncio.Semaphore
+    ) -> Assignment:
+        """Restore a lease's whole prompts, asking for the earlier turns unless we generated them."""
+        sequences: Mapping[bytes, bytes] = self._sequences
+        if any(row.prefix and row.prefix.sequence not in sequences for row in lease.job.rows):
+            async with limit:
+                reply = await self._node.network.call(trainer, SEQUENCES, SequenceRequest(lease=lease_id))
+            sequences = by_hash(reply.sequences)
+        job = with_whole_prompts(lease.job, sequences)
+        if not self._can_run(job):
+            raise BadMessage("it sent a lease that does not fit the model")
+        return Assignment(trainer, lease_id, lease.model_copy(update={"job": job}))
 
     def _keep_piece(self, trainer: str, piece: EvalPiece) -> None:
         """Check a piece of an evaluation, and keep it for `take_evaluation`. Raises BadMessage."""

@@ -1,5 +1,8 @@
 """One machine with no network: plan, generate, verify, score and learn in a plain loop."""
 
+from contextlib import nullcontext
+from unittest.mock import patch
+
 import torch
 
 from kit.runs import TRAINER, commit
@@ -11,10 +14,10 @@ from rollswarm.node.records import (
     IDENTITY_BYTES,
     Answer,
     Batch,
+    Group,
     Lease,
     OrderKind,
     SignedAnswer,
-    unfinished_episodes,
 )
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.report.metrics import measure_step
@@ -24,6 +27,8 @@ from rollswarm.node.rollouts.plan import job_for, plan, resample_slot
 from rollswarm.node.rollouts.verification import tolerance_of, verify_answer
 from rollswarm.node.run.folder import Folder
 from rollswarm.node.run.state import Certificate
+from rollswarm.node.tasks.episodes import sampler
+from rollswarm.node.tasks.evaluation import sample_episodes
 from rollswarm.node.tasks.suite import TaskSuite
 from rollswarm.node.training.context import TrainingContext, import_context
 from rollswarm.swarm import Identity
@@ -35,6 +40,14 @@ WORKER = Identity(b"w" * 32)
 def signed_answer_for(lease, completions, worker=WORKER):
     signed = lease.sign(TRAINER)
     return SignedAnswer(lease=signed, answer=Answer(lease=signed.id, completions=completions).sign(worker))
+
+
+def in_step(suite):
+    """A block in which each job waits for the next turn of all of its group, unless some may wait for it."""
+    settings = suite.settings
+    has_agent = any(source.has_agent for source in settings.tasks.sources_by_name.values())
+    may_wait = has_agent or settings.episodes.max_concurrent
+    return nullcontext() if may_wait else patch.object(sampler, "LINGER_SECONDS", 30)
 
 
 class ReferenceTrainer:
@@ -71,20 +84,26 @@ class ReferenceTrainer:
         return job_for(slot, prompt, self.run.state.recipe.sampling, self.run.manifest.model.stop_ids)
 
     def group(self, slot):
-        suite, prompts, job = self.context.suite, self.context.prompts, self.job(slot)
-        task, turns, rollouts = suite.source.for_slot(slot), (), ()
-        while job:
+        suite, prompts = self.context.suite, self.context.prompts
+        task, turns = suite.source.for_slot(slot), []
+
+        def sample(job):
             [completions] = TransformersEngine(self.versions.checkout(slot.version)).generate([job])
             lease = Lease(run=self.run.id, worker=WORKER.id, serial=0, slot=slot, turn=len(turns), job=job)
-            group = verify_answer(self.packer, job, completions, self.tolerance).to_group(
-                lease, signed_answer_for(lease, completions)
+            verdict = verify_answer(self.packer, job, completions, self.tolerance)
+            answered = verdict.to_group(lease, signed_answer_for(lease, completions))
+            turns.extend(answered.turns)
+            return answered.replies_as_turn(len(turns) - 1) if job.may_continue else answered.rollouts
+
+        with in_step(suite):
+            [rollouts] = sample_episodes(
+                suite, prompts, [task], [self.job(slot)], lambda jobs: map(sample, jobs)
             )
-            rollouts = suite.episode_runner.advance(task, rollouts, group.rollouts, prompts).result()
-            turns, job = turns + group.turns, job.next_turn(unfinished_episodes(rollouts))
         [marked] = suite.score([(task, rollouts)], prompts, slot.step - 1)
-        return with_advantage_scale(
-            self.run.state, marked.applied_to(group.model_copy(update={"turns": turns}))
-        )
+        temperature = self.run.state.recipe.sampling.temperature
+        group = marked.applied_to(Group(slot=slot, temperature=temperature, turns=turns, rollouts=()))
+        group = with_advantage_scale(self.run.state, group)
+        return self.updater.with_repeatable_logprobs(group) if group.has_episodes else group
 
     def groups(self, step):
         slots, groups = plan(self.run.state, step), []
@@ -103,11 +122,11 @@ class ReferenceTrainer:
         order = orders.sign_order(
             run, Identity.load(self.folder.owner_key), OrderKind.ROLLBACK, None, None, step
         )
-        patch, policy_hash = (
+        blob, policy_hash = (
             self.versions.build_rollback_patch(run.state.step, step),
             run.ledger.commit_of(step).policy_hash,
         )
-        run.ledger.append(Certificate.of(run.state.build_rollback_commit(order, patch, policy_hash), TRAINER))
+        run.ledger.append(Certificate.of(run.state.build_rollback_commit(order, blob, policy_hash), TRAINER))
         self.updater.move_to(run.state.step, {})
 
     def train(self, until, doctor=lambda groups: groups, **forged):

@@ -1,10 +1,13 @@
-"""Multi-turn tasks: the tools and environments that respond to the model between its turns.
+"""Multi-turn tasks: the tools, environments and agents that respond to the model between its turns.
 
-They run on trainers, in child processes. Start with `runner`, which advances a group by one turn.
+They run on trainers, in child processes. Start with `runner`, which plays a group of episodes.
 
 | Module | Job |
 |---|---|
-| `runner` | responds to each reply of a turn, and decides whether its episode goes on |
+| `runner` | runs each episode as a task of its own, on an event loop in the background |
+| `sampler` | gathers the episodes' requests into jobs, and hands out the verified replies |
+| `capacity` | bounds how many environments and agents are open |
+| `environments` | plays an episode with tools or an environment, until it ends |
 | `specs` | finds the tools and the environment that a source's settings name |
 | `env_process` | the trainer's side of one child process; replays environments that were lost |
 | `protocol` | the requests and results that pass between the two sides |

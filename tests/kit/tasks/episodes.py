@@ -1,6 +1,7 @@
 """Runs with episodes, and replies that are scripted where a random model would never write them."""
 
 import datetime
+import itertools
 import json
 from contextlib import closing, contextmanager
 
@@ -9,7 +10,7 @@ import tomlkit
 from kit.models import EOS, tiny_tokenizer
 from kit.runs import write_run
 from rollswarm.node import RunConfig
-from rollswarm.node.records import Rollout, Segment, pack_ids, unfinished_episodes, unpack_ids
+from rollswarm.node.records import Job, Rollout, Row, Segment, pack_ids, turn_seeds, unpack_ids
 from rollswarm.node.tasks.prompts import Prompts
 from rollswarm.node.tasks.suite import TaskSuite
 
@@ -55,9 +56,15 @@ def call(name, /, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
+def episode_of(row, group_size):
+    """Find the index of the episode that asked for a row."""
+    seeds = (turn_seeds(sample, row.prompt, row.limit) for sample in range(group_size))
+    return next(sample for sample, own in enumerate(seeds) if row.sample in itertools.islice(own, 64))
+
+
 class Stage:
     def __init__(self, suite, tokenizer, context):
-        self.suite = suite
+        self.suite, self.jobs = suite, []
         self.use(tokenizer, context)
 
     def use(self, tokenizer, context=20_000):
@@ -66,40 +73,46 @@ class Stage:
         self.prompts = Prompts(tokenizer, suite.settings.tasks, context, 8, DATE, suite.episode_runner.tools)
         return tokenizer
 
-    def sampled(self, before, replies, task):
-        """Each reply is text, which gets a stop token, or ids, which stop if they end in an added token."""
-        prompts = unfinished_episodes(before).values() or [pack_ids(self.prompts.encode(task))] * len(replies)
-        turn = []
-        for prompt, reply in zip(prompts, replies, strict=True):
-            ids = reply
-            if isinstance(reply, str):
-                ids = [*self.tokenizer.encode(reply, add_special_tokens=False), EOS]
-            said = Segment(tokens=pack_ids(ids), behaviour_logprobs=bytes(4 * len(ids)))
-            stopped = ids[-1] in self.tokenizer.added_tokens_decoder
-            turn.append(Rollout(segments=(Segment(tokens=prompt), said), stopped=stopped))
-        return turn
+    def reply(self, prompt, reply):
+        """`reply` is text, which gets a stop token, or ids, which stop if they end in an added token."""
+        ids = reply
+        if isinstance(reply, str):
+            ids = [*self.tokenizer.encode(reply, add_special_tokens=False), EOS]
+        said = Segment(tokens=pack_ids(ids), behaviour_logprobs=bytes(4 * len(ids)))
+        stopped = ids[-1] in self.tokenizer.added_tokens_decoder
+        return Rollout(segments=(Segment(tokens=prompt), said), stopped=stopped)
 
-    def turn(self, before, replies, place=0):
-        """A future."""
-        task = self.suite.source.at(place)
-        return self.suite.episode_runner.advance(
-            task, before, self.sampled(before, replies, task), self.prompts, place
-        )
+    def start(self, *scripts, place=0):
+        """Start a group with a script of replies for each of its episodes, and return a future of it.
+
+        A callable in a script is called for its reply. An episode whose script has run out gets "".
+        """
+        task, replies = self.suite.source.at(place), [iter(script) for script in scripts]
+        prompt = pack_ids(self.prompts.encode(task))
+        rows = tuple(Row(prompt=prompt, sample=sample, limit=8) for sample in range(len(scripts)))
+
+        def reply_to(row):
+            reply = next(replies[episode_of(row, len(scripts))], "")
+            return self.reply(row.prompt, reply() if callable(reply) else reply)
+
+        def submit(request):
+            self.jobs.append(request.job)
+            request.answer(list(map(reply_to, request.job.rows)))
+
+        job = Job(nonce=bytes(32), temperature=1, stop_ids=(EOS,), rows=rows)
+        return self.suite.episode_runner.play(task, self.prompts, job, submit)
 
     def score(self, replies):
         """One group of a task that has one turn."""
         task = self.suite.source.at(0)
-        return self.suite.score([(task, self.sampled((), replies, task))], self.prompts, 0)[0]
+        rollouts = [self.reply(pack_ids(self.prompts.encode(task)), reply) for reply in replies]
+        return self.suite.score([(task, rollouts)], self.prompts, 0)[0]
 
     def play(self, *scripts):
-        """One group, with a script of replies for each of its episodes, to the end and scored."""
-        rollouts, turn = (), 0
-        while samples := unfinished_episodes(rollouts) if rollouts else range(len(scripts)):
-            rollouts, turn = (
-                self.turn(rollouts, [scripts[sample][turn] for sample in samples]).result(),
-                turn + 1,
-            )
-        return self.suite.score([(self.suite.source.at(0), rollouts)], self.prompts, 0)[0]
+        """One group, as in `start`, to the end and scored."""
+        return self.suite.score([(self.suite.source.at(0), self.start(*scripts).result())], self.prompts, 0)[
+            0
+        ]
 
     def text(self, rollout):
         return self.tokenizer.decode(unpack_ids(b"".join(segment.tokens for segment in rollout.segments)))

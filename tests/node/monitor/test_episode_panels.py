@@ -12,6 +12,7 @@ from prometheus_client import generate_latest
 from kit import cheats
 from kit.models import plain_logits, tiny_model, tiny_tokenizer
 from kit.reference_trainer import WORKER, ReferenceTrainer, signed_answer_for
+from kit.tasks.episodes import episode_of
 from kit.tasks.mixed_run import MARKUP, write_mix
 from rollswarm.cli.dashboard.prometheus import RunCollector
 from rollswarm.node.monitor import transcripts
@@ -75,7 +76,7 @@ async def test_each_turn_has_its_worker_its_observation_and_the_evidence_of_its_
         for row, said, trace in zip(
             lease.job.rows, turn.answer.open(Answer).completions, turn.traces, strict=True
         ):
-            sample, ids = found.samples[row.sample], unpack_ids(said.tokens)
+            sample, ids = found.samples[episode_of(row, 4)], unpack_ids(said.tokens)
             *earlier, move = sample.moves[: lease.turn + 1]
             tokens = sample.tokens[sum(segment.tokens for segment in earlier) :][: move.tokens]
             with torch.no_grad():
@@ -136,7 +137,7 @@ def test_a_rejected_later_turn_is_shown_with_what_each_episode_had_come_to(machi
     )
     for sample, row in zip(found.samples, lease.job.rows, strict=True):
         [move] = sample.moves
-        assert (sample.index, move.turn, found.prompt + move.given) == (row.sample, 1, spelt(row.prompt))
+        assert (move.turn, found.prompt + move.given) == (1, spelt(row.prompt))
 
 
 @pytest.mark.parametrize("curriculum", [{}, {"sources": "weights", "difficulty": "uniform"}])

@@ -19,8 +19,9 @@ from rollswarm.node.optim.objective import Objective
 from rollswarm.node.optim.one_pass import OnePassGradient
 from rollswarm.node.policy.memory_plan import MemoryPlan
 from rollswarm.node.recipe import Loss
-from rollswarm.node.records import Episode, Lease, Rollout, Segment, Slot, pack_ids
+from rollswarm.node.records import Episode, Lease, Rollout, Row, Segment, Slot, pack_ids
 from rollswarm.node.rollouts.verification import VerificationPass, decide_verdict, verify_answer
+from rollswarm.swarm.wire import derive
 from rollswarm.verify import Tolerance
 
 TEMPERATURE = 0.7
@@ -59,7 +60,10 @@ def sample(policy, index, turns=(1, 1, 1, 1), rewards=REWARDS, cut=None):
             if turns[row.sample] > len(answers):
                 segments[row.sample].append(OBSERVATION)
                 prompts[row.sample] = b"".join(segment.tokens for segment in segments[row.sample])
-        asked = asked.next_turn(prompts)
+        rows = tuple(
+            Row(prompt=prompt, sample=sample, limit=asked.rows[0].limit) for sample, prompt in prompts.items()
+        )
+        asked = rows and asked.model_copy(update={"rows": rows, "nonce": derive(asked.nonce)})
     if is_episodic:
         rollouts = [Rollout(segments=tuple(own), stopped=True, episode=Episode()) for own in segments]
     group = group.model_copy(update={"turns": tuple(signed_turns), "rollouts": tuple(rollouts)})
@@ -79,7 +83,7 @@ def new_gradient(policy, loss=None, reference=None, **config):
 def verify(packer, gradient, sampled):
     for turn, (asked, completions) in enumerate(sampled.answers):
         check = VerificationPass(asked, completions)
-        earlier = sampled.group.turns[:turn] if sampled.group.rollouts[0].episode else None
+        earlier = turn if sampled.group.has_episodes else None
         gradient.forward(sampled.group.slot, check.sequences, TEMPERATURE, check.proof_checker, earlier)
         assert decide_verdict(check.finish(packer), Tolerance()).discard_reason is None
 

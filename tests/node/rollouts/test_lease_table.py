@@ -3,7 +3,7 @@ import weakref
 from collections import Counter
 
 from kit.runs import TRAINER, state
-from rollswarm.node.records import Answer, Contribution, DiscardReason, Episode, Lease, Rollout, Segment
+from rollswarm.node.records import Answer, Contribution, DiscardReason, Lease
 from rollswarm.node.rollouts import admission, reputation
 from rollswarm.node.rollouts.lease_table import LeaseTable
 from rollswarm.node.rollouts.leases import MAX_ANSWER_AGE
@@ -315,58 +315,6 @@ def test_a_slot_that_a_ban_emptied_before_its_step_was_taken_is_lent_in_the_next
     lease_table.finish_step(1)
     post(lease_table, 1, 1)
     assert places(lease_table.issue(BOB.id, 64, 2)) == [(1, 0)]
-
-
-def play_on(lease_table, ending=None):
-    for place in lease_table.take_pending_turns():
-        rollout = Rollout(segments=(Segment(tokens=bytes(8)),), stopped=False, episode=Episode(ending=ending))
-        turns = (*(place.past.turns if place.past else ()), *place.group.turns)
-        lease_table.advance(
-            place, place.group, place.group.model_copy(update={"turns": turns, "rollouts": (rollout,)})
-        )
-
-
-def take_turn(lease_table, worker, ending=None, now=0):
-    [lease] = lease_table.issue(worker.id, 2, now)
-    assert answer(lease_table, worker, lease, now) is None
-    conclude_all(lease_table, now=now)
-    assert lease_table.filled_count(1) == 0 and lease_table.issue(worker.id, 2, now) == []
-    play_on(lease_table, ending)
-    return lease.open(Lease)
-
-
-def lease_table_of_episodes():
-    lease_table, now = lease_table_of(1, steps=()), state(groups_per_step=1)
-    lease_table.open_step(
-        1, plan(now, 1), lambda slot: job_for(slot, [5], now.recipe.sampling, (1,)), {"tasks"}
-    )
-    return lease_table
-
-
-def test_a_late_answer_to_an_earlier_turn_never_fills_a_later_one():
-    lease_table, later = lease_table_of_episodes(), 2 * UNTIMED_TIMEOUT
-    [overdue] = lease_table.issue(ANN.id, 2, 0)
-    assert take_turn(lease_table, BOB, now=later).turn == 0
-    answer(lease_table, ANN, overdue, later)
-    conclude_all(lease_table, now=later)
-    assert lease_table.take_pending_turns() == []
-    last = take_turn(lease_table, BOB, "finished", later)
-    assert (last.turn, [row.prompt for row in last.job.rows]) == (1, [bytes(8)])
-    assert lease_table.finish_step(1)[0].workers == [BOB.id, BOB.id]
-
-
-def test_episodes_that_an_expelled_worker_had_a_turn_in_start_again():
-    lease_table = lease_table_of_episodes()
-    first = take_turn(lease_table, ANN)
-    [lease] = lease_table.issue(BOB.id, 2, 2)
-    answer(lease_table, BOB, lease, 2)
-    conclude_all(lease_table, now=2)
-    [place] = lease_table.take_pending_turns()
-    answered = place.group
-    lease_table.expel(ANN.id, committed=0)
-    lease_table.advance(place, answered, answered)
-    [again] = (lease.open(Lease) for lease in lease_table.issue(BOB.id, 2, 2))
-    assert (again.turn, again.job, lease_table.filled_count(1)) == (0, first.job, 0)
 
 
 def test_leases_of_committed_steps_are_forgotten_unless_they_may_yet_be_answered():

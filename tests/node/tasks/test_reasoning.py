@@ -1,5 +1,6 @@
 """Rewards, stop strings and environments go by a reply's final answer, however reasoning is marked."""
 
+import psutil
 import pytest
 
 from kit.models import EOS, TEMPLATE, tiny_tokenizer
@@ -195,11 +196,15 @@ class Echo:
 
 
 def test_an_environment_gets_each_final_answer_and_is_rebuilt_from_the_same():
+    others = set(psutil.Process().children())
+
+    def after_a_crash():
+        for child in set(psutil.Process().children()) - others:
+            child.kill()
+        return "</think>bye"
+
     with staged(with_special_tags(OPENS_THE_BLOCK), tasks=Echo) as stage:
-        rollouts = ()
-        for reply in ("bye?</think>\nhello", "bye", "</think>bye"):
-            stage.suite.episode_runner.abandon()
-            rollouts = stage.turn(rollouts, [reply]).result()
+        rollouts = stage.start(["bye?</think>\nhello", "bye", after_a_crash]).result()
     assert observations(rollouts[0]) == ["You said 'hello'.", "You said ''."]
     assert rollouts[0].episode.ending == "finished"
 

@@ -50,7 +50,7 @@ class Secret:
 def test_the_episodes_of_a_group_get_the_same_draws_from_numpy(tmp_path):
     (tmp_path / "game.py").write_text(GAME)
     with staged(tasks=f"{tmp_path}/game.py:Secret") as stage:
-        first, second = map(observations, stage.turn((), ["a", "a"]).result())
+        first, second = map(observations, stage.start("a", "a").result())
         seed = stage.suite.source.at(0).columns["seed"]
     assert first == second and first[0].startswith(f"{np.random.RandomState(seed).randint(10**9)} ")
 

@@ -5,6 +5,7 @@ import random
 import re
 import time
 from pathlib import Path
+from queue import SimpleQueue
 from signal import pause
 
 import pytest
@@ -18,7 +19,17 @@ from kit.runs import FLOAT32
 from kit.tasks.episodes import observations, staged, write_game
 from rollswarm.node import NodeError, RunConfig, check, evaluate
 from rollswarm.node.commands.audit_rollouts import recheck_step
-from rollswarm.node.records import Batch, DiscardReason, Ending, Lease, Segment, pack_ids, unpack_ids
+from rollswarm.node.records import (
+    Batch,
+    DiscardReason,
+    Ending,
+    Job,
+    Lease,
+    Row,
+    Segment,
+    pack_ids,
+    unpack_ids,
+)
 from rollswarm.node.report.metrics import episode_metrics
 from rollswarm.node.rollouts import verification
 from rollswarm.swarm.errors import BadMessage
@@ -92,13 +103,17 @@ def test_an_episodes_gradient_is_that_of_a_plain_masked_forward_pass(machine):
 def test_every_turn_has_its_own_dice_and_a_proof_of_its_own_past(machine):
     group = next(group for group in machine.batch(1).groups if len(group.turns) == 3)
     jobs = [turn.lease.open(Lease).job for turn in group.turns]
-    assert len({job.nonce for job in jobs}) == 3
+    seeds = [row.sample for job in jobs for row in job.rows]
+    assert len(set(seeds)) == len(seeds)
     policy, job = machine.versions.checkout(0), jobs[1]
     rows = tuple(row.model_copy(update={"prompt": jobs[0].rows[0].prompt}) for row in job.rows)
+    reseeded = tuple(
+        row.model_copy(update={"sample": seed}) for row, seed in zip(job.rows, seeds, strict=False)
+    )
     for answer, refusal in [
         (cheats.honest(policy, [job]), None),
         (cheats.own_dice(policy, [job]), DiscardReason.WRONG_DICE),
-        (cheats.honest(policy, cheats.altered([job], nonce=jobs[0].nonce)), DiscardReason.WRONG_DICE),
+        (cheats.honest(policy, cheats.altered([job], rows=reseeded)), DiscardReason.WRONG_DICE),
         (cheats.honest(policy, cheats.altered([job], rows=rows)), DiscardReason.WRONG_WEIGHTS),
     ]:
         assert (
@@ -135,10 +150,13 @@ def test_an_audit_checks_every_turn_and_how_they_join(machine):
             {"turns": (group.turns[0], group.turns[1].model_copy(update=dict(forged)), group.turns[2])},
             "proof",
         ),
-        ({"turns": group.turns[:2]}, "it has 2 turns"),
+        ({"turns": group.turns[:2]}, "a turn without an answer"),
+        ({"rollouts": (group.rollouts[0], *group.rollouts[:-1])}, "a turn without an answer"),
+        ({"rollouts": group.rollouts[::-1]}, "not the job of its slot"),
         ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7])))}, "not the job of its slot"),
         ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7]), behaviour_logprobs=bytes(4)))}, "signed"),
         ({"rollouts": with_segment(5, Segment(tokens=pack_ids([7]), behaviour_logprobs=bytes(4)))}, "signed"),
+        ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7]), after=(1, 0)))}, "does not come before"),
     ]:
         with pytest.raises(BadMessage, match=cause):
             audit(**changes)
@@ -194,7 +212,8 @@ def test_a_base_model_gets_a_labelled_dialogue_that_stop_strings_keep_to_its_own
 def test_an_environment_that_fails_loses_its_own_episode_and_no_other(tmp_path):
     scripts = [["ok"] * 3, *(["ok", how] for how in ("raise", "hang", "crash", "nan", "five")), ["ok"] * 3]
     tasks = {"source": Counter, "options": {"folder": str(tmp_path)}}
-    with staged(tasks=tasks, episodes={"timeout": 1}, rewards=lambda dialogues: map(len, dialogues)) as stage:
+    limits = {"timeout": 1, "processes": 1}
+    with staged(tasks=tasks, episodes=limits, rewards=lambda dialogues: map(len, dialogues)) as stage:
         marked = stage.play(*scripts, ["pid", "ok", "ok"])
     assert marked.scores.rewards == [5.75, *[None] * 5, 5.75, None]
     assert marked.scores.parts["environment"][0] == 0.75
@@ -205,28 +224,32 @@ def test_an_environment_that_fails_loses_its_own_episode_and_no_other(tmp_path):
     assert b"KeyError" not in marked.rollouts[1].encode(), "the owner's errors may quote a secret"
 
 
-def test_a_slow_environment_holds_up_no_other_group_and_is_closed_at_the_turn_limit(tmp_path):
-    tasks = {"source": Counter, "options": {"folder": str(tmp_path)}}
+def test_a_slow_episode_holds_up_no_other_of_its_group_and_is_closed_at_the_turn_limit(tmp_path):
+    tasks, closed = {"source": Counter, "options": {"folder": str(tmp_path)}}, tmp_path / "closed"
     with staged(tasks=tasks, episodes={"max_turns": 2}) as stage:
-        slow = stage.turn((), ["wait"], place=1)
-        assert stage.play(["ok", "ok"]).scores.rewards == [0.5] and not slow.done()
-        assert (tmp_path / "closed").read_text() == "2"
+        group = stage.start(["wait", "hang"], ["ok", "ok"])
+        wait_for(lambda: closed.exists() and closed.read_text() == "2", "the quick episode to end")
         (tmp_path / "go").touch()
-        hanging = stage.turn(slow.result(), ["hang"], place=1)
-        wait_for(hanging.running, "the turn to start")
-    assert hanging.done(), "closing the suite ends it"
+        wait_for(lambda: len(stage.jobs) == 3, "the slow episode's second turn")
+        assert [len(job.rows) for job in stage.jobs] == [2, 1, 1] and not group.done()
+    assert group.done(), "closing the suite ends it"
 
 
-def test_environments_are_closed_when_their_episodes_are_abandoned_and_when_the_trainer_stops(tmp_path):
-    closed = tmp_path / "closed"
+@pytest.mark.parametrize("is_cancelled", [True, False])
+def test_environments_are_closed_when_their_episodes_are_cancelled_or_the_trainer_stops(
+    tmp_path, is_cancelled
+):
+    closed, requests = tmp_path / "closed", SimpleQueue()
     with staged(tasks={"source": Counter, "options": {"folder": str(tmp_path)}}) as stage:
-        begun = stage.turn((), ["a", "b"]).result()
-        stage.suite.episode_runner.abandon()
-        assert [observations(rollout) for rollout in stage.turn(begun, ["a", "b"]).result()] == [
-            ["1", "2"]
-        ] * 2
-        assert closed.read_text() == "11"
-    assert closed.read_text() == "1122"
+        rows = (Row(prompt=pack_ids([5]), sample=0, limit=8),)
+        job = Job(nonce=bytes(32), temperature=1, stop_ids=(), rows=rows)
+        group = stage.suite.episode_runner.play(stage.suite.source.at(0), stage.prompts, job, requests.put)
+        requests.get().answer([stage.reply(pack_ids([5]), "a")])
+        second = requests.get()
+        if is_cancelled:
+            group.cancel()
+            wait_for(lambda: closed.exists() and second.replies.cancelled(), "the environment to close")
+    assert closed.read_text() == "1"
 
 
 def test_a_task_is_made_as_it_is_played_whatever_its_columns_and_the_order_of_a_set(tmp_path):

@@ -101,7 +101,7 @@ def test_a_call_as_the_template_writes_it_is_run_and_its_result_is_shown_as_the_
     if header.rstrip().endswith("<think>"):
         said = "Hm.</think>" + said.rpartition("</think>")[2]
 
-    [rollout] = stage.turn((), [ids(tokenizer, said)]).result()
+    [rollout] = stage.start([ids(tokenizer, said), ids(tokenizer, "Far.")]).result()
 
     assert observations(rollout) == [result]
     assert rollout.episode.messages[0]["tool_calls"][0]["function"] == {
@@ -109,7 +109,7 @@ def test_a_call_as_the_template_writes_it_is_run_and_its_result_is_shown_as_the_
         "arguments": arguments,
     }
     assert "To call one, write" not in opening
-    assert stage.text(rollout) == opening + said + turn[end:]
+    assert stage.text(rollout) == opening + said + turn[end:] + "Far."
 
 
 @pytest.mark.parametrize(
@@ -176,8 +176,8 @@ def test_a_call_as_the_template_writes_it_is_run_and_its_result_is_shown_as_the_
 )
 def test_calls_that_models_write_unlike_their_templates_are_run(stage, name, said, results):
     tokenizer = stage.use(tokenizer_of(name, end_of(name)))
-    [rollout] = stage.turn((), [ids(tokenizer, said)]).result()
-    assert observations(rollout) == results and rollout.episode.ending is None
+    [rollout] = stage.start([ids(tokenizer, said)]).result()
+    assert observations(rollout) == results and len(rollout.segments) == 4
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_calls_that_models_write_unlike_their_templates_are_run(stage, name, sai
 )
 def test_a_call_that_cannot_be_read_is_answered_with_the_familys_form(stage, name, said, form):
     tokenizer = stage.use(tokenizer_of(name, end_of(name)), context=99_000)
-    [rollout] = stage.turn((), [ids(tokenizer, said + end_of(name))]).result()
+    [rollout] = stage.start([ids(tokenizer, said + end_of(name))]).result()
     [seen] = observations(rollout)
     assert seen.startswith("Error: write a call as") and form in seen
     assert (rollout.episode.tool_calls, rollout.episode.tool_failures) == (1, 1)
@@ -221,7 +221,7 @@ def test_a_call_in_the_reasoning_is_not_run(stage):
     tokenizer = stage.use(tokenizer_of("qwen3", "<|im_end|>"))
     call = '<tool_call>\n{"name": "rows", "arguments": {"table": "empty"}}\n</tool_call>'
     said = [f"<think>{call}? No.</think>42<|im_end|>", f"<think>{call}<|im_end|>"]
-    rollouts = stage.turn((), [ids(tokenizer, text) for text in said]).result()
+    rollouts = stage.start(*([ids(tokenizer, text)] for text in said)).result()
     assert [(rollout.episode.ending, rollout.episode.tool_calls) for rollout in rollouts] == [
         (Ending.FINISHED, 0)
     ] * 2

@@ -64,11 +64,12 @@ export const HEALTH = defineStyles([
 
 /** The styles of the ways in which an episode can end. */
 export const ENDINGS = defineStyles([
-  ["finished", "tick", "good", "The environment ended it, or the model called no more tools"],
+  ["finished", "tick", "good", "The environment or the agent ended it, or the model called no more tools"],
   ["turn_limit", "triangle", "warn", "It reached episodes.max_turns"],
   ["context_limit", "triangle", "warn", "The model's context had no room for another turn"],
   ["tool_failed", "cross", "bad", "A tool failed, and episodes.on_tool_failure ends it there"],
   ["environment_failed", "cross", "bad", "The environment raised an error or timed out, so it is unscored"],
+  ["agent_failed", "cross", "bad", "The agent raised an error, crashed or timed out, so it is unscored"],
 ]);
 
 /** The styles of a peer's condition. */

@@ -9,12 +9,13 @@ import { peerLink, tag, textBlock } from "../parts/widgets.js";
 export function rolloutTurns(sample, turnRows, renderTokens) {
   if (!sample.moves.length) return renderTokens(0, sample.tokens.length);
   let end = 0;
-  const item = ({ turn, given: observation, tokens: tokenCount }, index) => {
+  const item = ({ turn, given: observation, tokens: tokenCount, lease, kept_tokens: kept }, index) => {
     const start = end;
     end += tokenCount;
-    const worker = turnRows.find((row) => row.turn === turn)?.worker;
-    // Only ban evidence has text before its first turn: that of the earlier turns.
-    const label = index ? "Observation" : "Earlier turns";
+    const worker = turnRows.find((row) => row.turn === lease)?.worker;
+    // Without an agent, only ban evidence has text before its first turn: that of the earlier turns.
+    let label = index ? "Observation" : "Earlier turns";
+    if (kept != null) label = kept ? `New prompt, after ${pluralize(kept, "token")} of an earlier one` : "New prompt";
     return h(
       "li",
       { "data-turn": turn },
@@ -41,7 +42,7 @@ export function episodeOutcome({ moves, outcome }) {
   ];
 }
 
-/** The collapsed table of a group's turns, with the worker and the proof's measurements for each. */
+/** The collapsed table of a group's leases, with the worker and the proof's measurements for each. */
 export function turnsTable(turnRows) {
   const row = ({ turn, worker, rollouts, logit_error: logitError, least_lead: leastMargin }) =>
     h(
@@ -54,12 +55,12 @@ export function turnsTable(turnRows) {
     );
   const headings = h(
     "tr",
-    ["Turn", "Worker"].map((title) => h("th", { scope: "col" }, title)),
-    ["Episodes", "Logit error", "Smallest margin"].map((title) => h("th.number", { scope: "col" }, title)),
+    ["Lease", "Worker"].map((title) => h("th", { scope: "col" }, title)),
+    ["Turns", "Logit error", "Smallest margin"].map((title) => h("th.number", { scope: "col" }, title)),
   );
   return h(
     "details.turns",
-    h("summary", `${pluralize(turnRows.length, "turn")}, each with its own proof`),
+    h("summary", `${pluralize(turnRows.length, "lease")}, each with its own proof`),
     h("div.table", h("table", h("thead", headings), h("tbody", turnRows.map(row)))),
   );
 }
