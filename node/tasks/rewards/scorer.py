@@ -78,12 +78,14 @@ class Scores:
     """The failures that may pass, by their kind. If there is one, these scores are not final."""
 
     def with_environment(self, episodes: Sequence[Episode]) -> Self:
-        """Return these scores with each episode's reward from its environment added."""
+        """Return these scores with each episode's reward from its environment or agent added."""
         env_scores = [None if episode.failure else episode.score for episode in episodes]
-        rewards = [
-            None if env_score is None or index in self.invalid_indices else env_score + (reward or 0.0)
-            for index, (env_score, reward) in enumerate(zip(env_scores, self.rewards, strict=True))
-        ]
+        rewards = list(self.rewards)
+        for index, episode in enumerate(episodes):
+            if episode.failure or index in self.invalid_indices:
+                rewards[index] = None
+            elif episode.score is not None:
+                rewards[index] = episode.score + (rewards[index] or 0.0)
         env_failures = dict.fromkeys(episode.failure for episode in episodes if episode.failure)
         return replace(
             self,
