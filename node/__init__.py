@@ -38,6 +38,7 @@ The packages, top layer first. Each imports only from lower layers, which pyproj
 | 11 | `run` | a run's manifest, ledger and folder |
 | 12 | `records` | the records that peers exchange and store |
 | 12 | `lifecycle` | task supervision, signals, logs and exit statuses |
+| 12 | `http_server` | runs an HTTP server on the node's event loop |
 | 13 | `recipe` | the settings that every peer of a run shares |
 | 13 | `reasoning` | tells a model's reasoning from its final answer |
 | 13 | `errors` | the errors that users see as messages |

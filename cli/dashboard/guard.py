@@ -5,12 +5,12 @@ import ipaddress
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...node.http_server import host_name
 from ...swarm.rate_limits import RateLimiter
 
 MAX_BODY_BYTES = 4096
@@ -101,7 +101,7 @@ class Guard:
         """Return the HTTP status and the message with which to refuse a request, or None to let it pass."""
         host = headers.get("host", "")
         origin = headers.get("origin")
-        if not self._access.allows_host(_host_name(host)):
+        if not self._access.allows_host(host_name(host)):
             return 403, "This dashboard does not answer to that host name. Start it with --allow-host NAME."
         if origin is not None and origin.partition("://")[2] != host:
             return 403, "A page from another origin may not use this dashboard."
@@ -129,14 +129,3 @@ def _rate_limit_bucket(path: str) -> str | None:
     if path.startswith("/api/"):
         return "api"
     return "monitors" if path in _MONITORING_PATHS else None
-
-
-def _host_name(host: str) -> str:
-    """Return a Host header's name without its port, or "" if the header is malformed."""
-    try:
-        parts = urlsplit(f"//{host}")
-    except ValueError:
-        return ""
-    if "@" in parts.netloc or parts.path:
-        return ""
-    return parts.hostname or ""

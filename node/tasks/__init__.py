@@ -16,12 +16,14 @@ Start at `suite`, which holds a run's tasks, rewards and environments together. 
 | `repeats` | hashes rows, to recognise the same task in several of them |
 | `prompts` | encodes tasks and decodes replies, for all of a run's sources |
 | `template` | renders conversations with the model's chat template |
+| `tokenizing` | calls the tokenizer from any thread |
 | `replies` | decodes a rollout, and cuts it at its stop string |
 | `tool_calls` | parses tool calls in each model family's format |
 | `rewards` | the built-in rewards, and the process in which the owner's run |
 | `answers` | reads and compares the answers in replies and in rows |
 | `scores` | scored groups, and the reward diagnostics of a batch |
 | `episodes` | tasks of several turns: environments and tools |
+| `endpoint` | the OpenAI-compatible API, for agents and for `rollswarm serve` |
 | `evaluation` | samples and scores the held-out tasks on this machine |
 | `sandbox` | runs text that a model wrote as code, in isolation |
 | `user_process` | the one way in which the owner's code runs in a child process |

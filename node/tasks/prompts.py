@@ -37,7 +37,7 @@ class Prompts:
         `context` is the model's context length. `date` is for templates that show one.
         `tools` has an entry for each source whose tasks are episodes.
         """
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._renderers = {
             name: ChatRenderer(tokenizer, source_settings, (tools or {}).get(name), date)
             for name, source_settings in settings.sources_by_name.items()
@@ -46,7 +46,7 @@ class Prompts:
             name: ReplyReader(tokenizer, renderer.reasoning, renderer.call_format)
             for name, renderer in self._renderers.items()
         }
-        self._context_length = context
+        self.context_length = context
         self._max_tokens = max_tokens
 
     def with_max_tokens(self, max_tokens: int) -> Self:
@@ -66,7 +66,7 @@ class Prompts:
         if not self.has_room(len(ids)):
             raise NodeError(
                 f"{task.origin}: the prompt's {len(ids)} tokens and sampling.max_tokens = {self._max_tokens} "
-                f"exceed the model's context of {self._context_length}. Shorten one of them."
+                f"exceed the model's context of {self.context_length}. Shorten one of them."
             )
         return ids
 
@@ -76,20 +76,24 @@ class Prompts:
 
     def has_room(self, tokens: int) -> bool:
         """Return whether the context has room for a reply of full length after this many tokens."""
-        return tokens + self._max_tokens <= self._context_length
+        return tokens + self._max_tokens <= self.context_length
 
     def encode_reply(self, task: Task, text: str, stop_ids: Sequence[int]) -> list[int]:
         """Encode another model's reply, and end it with one of `stop_ids`, if there are any.
 
         A control token in the text is encoded as plain text.
         """
-        eos = self._tokenizer.eos_token_id
+        eos = self.tokenizer.eos_token_id
         ending = [eos] if eos in stop_ids else stop_ids[:1]
         return [*self.reader(task).encode(text), *ending]
 
     def thinks_by_default(self, task: Task) -> bool:
         """Return whether the template has the model think on this task, though nobody asked it to."""
         return self._renderers[task.source].thinks_by_default(task)
+
+    def renderer(self, task: Task) -> ChatRenderer:
+        """Return the chat template of this task's source."""
+        return self._renderers[task.source]
 
     def reader(self, task: Task) -> ReplyReader:
         """Return the reader for replies to this task."""
@@ -106,10 +110,14 @@ class Prompts:
             return [reader.read(rollout, open_reasoning, stops) for rollout in turn]
         replies = []
         for rollout in turn:
-            tail_ids = unpack_ids(rollout.segments[0].tokens[-_BYTES_PER_ID * _TURN_START_TOKENS :])
-            open_reasoning = renderer.reasoning.opened_in(self._tokenizer.decode(tail_ids))
+            open_reasoning = self.reasoning_opened_by(task, rollout.segments[0].tokens)
             replies.append(reader.read(rollout, open_reasoning, stops))
         return replies
+
+    def reasoning_opened_by(self, task: Task, prompt: bytes) -> str:
+        """Return the tag with which the end of a packed prompt opens a block of reasoning, or ""."""
+        tail_ids = unpack_ids(prompt[-_BYTES_PER_ID * _TURN_START_TOKENS :])
+        return self.renderer(task).reasoning.opened_in(self.tokenizer.decode(tail_ids))
 
     def check(self, tasks: Iterable[Task]) -> None:
         """Raise NodeError for a task that cannot be encoded, or leaves no room for a reply."""
@@ -123,7 +131,7 @@ class Prompts:
         two bounds a prompt's length.
         """
         room = wanted
-        usable_context = self._context_length - _TEMPLATE_SLACK_TOKENS
+        usable_context = self.context_length - _TEMPLATE_SLACK_TOKENS
         shortest: dict[tuple[object, ...], int] = {}  # By shape, in tokens.
         for task in tasks:
             renderer = self._renderers[task.source]
@@ -136,7 +144,7 @@ class Prompts:
             if shape not in shortest or shortest[shape] + size + room > usable_context:
                 length = len(self.encode(task))
                 shortest[shape] = min(length, shortest.get(shape, length))
-                room = min(room, self._context_length - length)
+                room = min(room, self.context_length - length)
         return room
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from ..reasoning import Reasoning, tag_tokens
 from ..records import Rollout
 from .task import Schema
+from .tokenizing import tokenize
 from .tool_calls import CallFormat, ParsedCalls
 
 
@@ -58,10 +59,12 @@ class ReplyReader:
             if piece in self._tag_ids:
                 ids.append(self._tag_ids[piece])
             elif piece:
-                ids += self._tokenizer.encode(
-                    piece, add_special_tokens=False, split_special_tokens=True, verbose=False
-                )
+                ids += tokenize(self._tokenizer, piece, split_special_tokens=True)
         return ids
+
+    def escape_hidden_tokens(self, text: str) -> str:
+        """Break up the special tokens that `decode` hides, which a reply can hold only by spelling them."""
+        return self._hidden_token_start.sub(lambda match: f"{match[0]}\u200b", text)
 
     def read(self, rollout: Rollout, open_reasoning: str, stops: Sequence[str]) -> tuple[Rollout, Reply]:
         """Decode a rollout of one turn, and cut it at its first stop string outside the reasoning.
@@ -112,6 +115,12 @@ class ReplyReader:
         if found.calls:
             message["tool_calls"] = [call.for_chat for call in found.calls]
         return message
+
+    @cached_property
+    def _hidden_token_start(self) -> re.Pattern[str]:
+        """A pattern that matches the first character of any special token that `decode` hides."""
+        tokens = filter(None, self._tokenizer.convert_ids_to_tokens(sorted(self._hidden_ids - {None})))
+        return re.compile(f"(?s)(?={'|'.join(map(re.escape, tokens)) or '(?!)'}).")
 
     @cached_property
     def _tag_pattern(self) -> re.Pattern[str]:

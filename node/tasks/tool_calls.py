@@ -332,7 +332,11 @@ def _parse_container_arguments(call: ToolCall, tools: Sequence[Schema]) -> ToolC
     """Read the lists and objects that a model wrote in Python's syntax, as Qwen3-Coder's template does."""
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
     properties = functions.get(call.name, {}).get("parameters", {}).get("properties", {})
-    containers = {name for name, schema in properties.items() if schema.get("type") in ("array", "object")}
+    containers = {
+        name
+        for name, schema in properties.items()
+        if isinstance(schema, dict) and schema.get("type") in ("array", "object")
+    }
     arguments = {
         name: parse_cell(value) if name in containers else value for name, value in call.arguments.items()
     }
