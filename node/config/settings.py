@@ -218,8 +218,8 @@ class RewardSettings(Message):
     tasks."""
     safe_for_any_text: bool = False
     """Your promise that no text can harm this function, which rules out running a completion outside a
-    sandbox. A share run requires this of every function of your own. It has no effect in a joint run, whose
-    rewards read only verified text."""
+    sandbox. A share run requires this of every function of your own, and of `builtin:judge`. It has no effect
+    in a joint run, whose rewards read only verified text."""
 
     def applies_to(self, source: str) -> bool:
         """Return whether this reward scores the tasks of the named source."""
@@ -338,6 +338,11 @@ class Settings(Message):
         if conflict := _find_share_conflict(self, share):
             raise NodeError(f"{conflict}.")
         for reward in self.rewards:
+            if reward.use == "builtin:judge" and not reward.safe_for_any_text:
+                raise NodeError(
+                    "in a share run, any peer can make builtin:judge send any text to its server, at your "
+                    "cost. If you accept that, say so with safe_for_any_text = true."
+                )
             if not (reward.use.startswith("builtin:") or reward.safe_for_any_text):
                 raise NodeError(
                     f"in a share run, any peer can make {reward.use} read any text. If it never runs a "

@@ -17,6 +17,9 @@ Start with `scorer`, which is what the trainer calls.
 | `builtin` | the built-ins that only read a completion |
 | `sandboxed` | the built-ins that run a completion as code |
 | `reward_model` | `builtin:reward_model`, which runs a sequence classifier |
+| `judge` | `builtin:judge`, which has a model on a server grade by a rubric |
+| `judge_prompt` | quotes completions for the judge, and reads its verdicts |
+| `judge_client` | sends the judge's requests, with bounded concurrency and retries |
 
 The child imports `protocol` and the modules below it. It must start fast, so they import nothing heavy.
 A built-in's own module is imported only if the run uses it.

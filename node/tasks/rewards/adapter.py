@@ -25,9 +25,11 @@ from .protocol import (
     MODEL_REWARDS,
     TRAINER_ARGUMENTS,
     Fault,
+    NoScore,
     Outcome,
     RewardCall,
     RewardInfo,
+    escape_unprintable,
     failed_outcome,
     ground_truth,
     with_final_answer,
@@ -89,7 +91,14 @@ class RewardFunction:
         if len(values) != len(call.texts):
             failure = f"{self.use} returned {len(values)} scores for {len(call.texts)} completions"
             return failed_outcome(call, failure)
-        return Outcome(values, metrics=logs.metrics, extras=logs.extras, seconds=time.monotonic() - started)
+        reasons = [value.reason for value in values if isinstance(value, NoScore)]
+        return Outcome(
+            [None if value is None else float(value) for value in values],
+            metrics=logs.metrics,
+            extras=logs.extras,
+            seconds=time.monotonic() - started,
+            no_score_reason=escape_unprintable(reasons[0]) if reasons else "",
+        )
 
     async def _call_as_trl(self, call: RewardCall, logs: "_RewardLogs") -> Any:
         """Call the function once, with each column repeated for each completion."""
@@ -222,7 +231,7 @@ def _to_scores(result: Any) -> list[float | None] | None:
     try:
         if isinstance(result, str | bytes | Mapping | set):
             return None
-        return [None if value is None else float(value) for value in result]
+        return [value if isinstance(value, NoScore | None) else float(value) for value in result]
     except Exception:
         return None
 

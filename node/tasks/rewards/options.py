@@ -3,12 +3,14 @@
 import json
 import re
 from typing import Annotated, Any, ClassVar, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import NodeError, describe_error
 from .adapter import unknown_option_error
 from .builtin import schema_validator
+from .protocol import COMPLETION_ARGUMENTS, TRAINER_ARGUMENTS
 
 _Name = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -31,6 +33,46 @@ def _check_schema(schema: dict[str, Any] | str) -> dict[str, Any] | str:
     if remote and '"$id"' not in text:  # With an $id, a URL may name a part of this very schema.
         raise ValueError(f"it refers to {remote[1]}, and nothing is fetched. Put that schema under $defs")
     return schema
+
+
+def _check_base_url(url: str) -> str:
+    """Check a server's address. No error quotes it, since it may hold a secret."""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        parts, is_valid = None, False
+    if parts is None or not is_valid or not re.fullmatch(r"[!-~]+", url):
+        raise ValueError('it must be an HTTP address, such as "http://localhost:8000/v1"')
+    if "@" in parts.netloc or "?" in url or "#" in url:
+        raise ValueError("it cannot hold a password or a query. For a key, use the option api_key_env")
+    if parts.path.rstrip("/").endswith("/completions"):
+        raise ValueError("it must end before /chat/completions")
+    return url
+
+
+def _check_variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise ValueError(
+            "it must be the name of an environment variable, in capitals, and not the key itself"
+        )
+    return name
+
+
+def _check_column_name(name: str) -> str:
+    if name in ("prompt", *COMPLETION_ARGUMENTS, *TRAINER_ARGUMENTS):
+        raise ValueError(f'a reward cannot read a column named "{name}". Rename it')
+    return name
+
+
+def _check_request_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    if reserved := sorted(fields.keys() & {"model", "messages", "stream", "n"}):
+        raise ValueError(f'it cannot set "{reserved[0]}"')
+    try:
+        json.dumps(fields, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"it cannot be sent as JSON ({describe_error(error)})") from None
+    return fields
 
 
 class Options(BaseModel):
@@ -103,6 +145,31 @@ class RewardModelOptions(Options):
     batch_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = 4096
     device: _Name = "cpu"
     dtype: Literal["float32", "bfloat16"] = "float32"
+
+
+class JudgeOptions(_ReasoningOptions):
+    """The options of `builtin:judge`. The digest covers what it is asked, not how it is reached."""
+
+    unhashed = frozenset({"base_url", "api_key_env", "concurrency", "retries"})
+
+    base_url: Annotated[_Name, AfterValidator(_check_base_url)]
+    model: _Name
+    rubric: Annotated[str, Field(min_length=1, max_length=100_000)]
+    api_key_env: Annotated[_Name, AfterValidator(_check_variable_name)] | None = None
+    """The environment variable that holds the key. If unset, no key is sent."""
+    mode: Literal["alone", "rank"] = "alone"
+    """Whether each completion has a request of its own, or a group is compared in one."""
+    reference: Annotated[_Name, AfterValidator(_check_column_name)] | None = None
+    """The column that holds a reference answer."""
+    scale: Annotated[int, Field(ge=1, le=1000)] = 10
+    """The highest verdict. A score is the verdict divided by this."""
+    seed: int = 0
+    """The seed for the order of the completions in a request that ranks."""
+    request: Annotated[dict[str, Any], AfterValidator(_check_request_fields)] = {}
+    """Further fields of each request. The temperature is 0 unless it is set here."""
+    concurrency: Annotated[int, Field(ge=1, le=512)] = 16
+    """The most requests that one trainer has open."""
+    retries: Annotated[int, Field(ge=0, le=10)] = 3
 
 
 def validate_options(use: str, model: type[Options], options: dict[str, Any]) -> dict[str, Any]:

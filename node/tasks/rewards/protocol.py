@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ...reasoning import THINK, Reasoning
 
@@ -61,6 +61,17 @@ class RewardCall:
     """For episodes with tools, those messages in TRL's format."""
 
 
+class NoScore(float):
+    """The NaN with which a built-in leaves one rollout out of the step, and the reason for the user."""
+
+    reason: str
+
+    def __new__(cls, reason: str) -> Self:
+        value = super().__new__(cls, "nan")
+        value.reason = reason
+        return value
+
+
 class Fault(Enum):
     """The way in which a call failed."""
 
@@ -99,6 +110,8 @@ class Outcome:
     seconds: float = 0.0
     uses_network: bool = False
     """Whether the child process has opened a connection since it started."""
+    no_score_reason: str = ""
+    """Why a call that did not fail gave NaN to a completion, if the function says."""
 
 
 def failed_outcome(call: RewardCall, failure: str, fault: Fault = Fault.ERROR) -> Outcome:

@@ -4,6 +4,7 @@ import difflib
 import importlib.util
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ....swarm.wire import derive
@@ -18,6 +19,7 @@ from .answer_checks import NO_ANSWER, check_exact_answer, check_math_answer, che
 from .model_files import ModelFiles
 from .options import (
     ExactOptions,
+    JudgeOptions,
     LengthOptions,
     Options,
     RegexOptions,
@@ -33,6 +35,8 @@ RowCheck = Callable[[Mapping[str, Any]], str]
 
 _TIMEOUT_PER_CPU_SECOND = 4
 """The sandbox allows three times its CPU seconds by the clock, and must answer before the call times out."""
+_JUDGE_CALL_TIMEOUT = 86_400.0
+"""The judge applies `timeout` to each request, so that a group's wait for its turn does not count."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,10 @@ def _check_gym_columns(columns: Mapping[str, Any]) -> str:
     return "" if is_present else 'scores the tasks of a source such as "gym:chain_sum", and this is not one'
 
 
+def _check_reference_column(name: str, columns: Mapping[str, Any]) -> str:
+    return "" if columns.get(name) not in (None, "") else f'needs a reference answer in the column "{name}"'
+
+
 def check_ground_truth(columns: Mapping[str, Any]) -> str:
     """Report a row that has no `ground_truth` for a verl function."""
     reward_model = columns.get("reward_model")
@@ -114,6 +122,7 @@ _BUILTINS = {
     "unit_tests": _Builtin(".sandboxed:UnitTests", SandboxOptions, _check_test_columns),
     "gym": _Builtin(".sandboxed:Gym", SandboxOptions, _check_gym_columns, "reasoning_gym"),
     "reward_model": _Builtin(".reward_model:RewardModel", RewardModelOptions),
+    "judge": _Builtin(".judge:Judge", JudgeOptions),
 }
 
 
@@ -148,7 +157,14 @@ def _find_builtin(settings: RewardSettings, loader: CodeLoader) -> Reward:
     if mentions_reasoning_tag(options.get("pattern", "")):
         options.setdefault("reasoning", True)
     files_digest = ""  # Otherwise a built-in is identified by its name alone.
-    if name == "reward_model":
+    timeout = settings.timeout
+    check_row = None if "schema" in options else builtin.check_row
+    if name == "judge":
+        options["timeout"] = timeout
+        timeout = _JUDGE_CALL_TIMEOUT
+        if "reference" in options:
+            check_row = partial(_check_reference_column, options["reference"])
+    elif name == "reward_model":
         files = ModelFiles.find(options.pop("model"), options.pop("revision", None), loader.folder)
         options["files"] = files
         files_digest = files.digest.hex()
@@ -157,10 +173,10 @@ def _find_builtin(settings: RewardSettings, loader: CodeLoader) -> Reward:
     return Reward(
         CodeRef(use, code, options),
         settings.weight,
-        settings.timeout,
+        timeout,
         _digest(settings, name, files_digest, builtin.options.unhashed),
         timeout_per_completion=_TIMEOUT_PER_CPU_SECOND * options.get("seconds", 0),
-        check_row=None if "schema" in options else builtin.check_row,
+        check_row=check_row,
     )
 
 

@@ -82,7 +82,7 @@ class RewardModel:
         is_chat = not isinstance(prompt, str) or len(messages) > 1
         chat = [*as_chat(prompt), *messages] if self._include_prompt else messages
         wants_template = is_chat if self._chat_template is None else self._chat_template
-        if wants_template and self._tokenizer.chat_template:
+        if chat and wants_template and self._tokenizer.chat_template:
             text = self._tokenizer.apply_chat_template(chat, tokenize=False)
             adds_special_tokens = False
         else:

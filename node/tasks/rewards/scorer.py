@@ -209,7 +209,9 @@ class Scorer:
         reward = self._rewards[reward_index]
         label = self.labels[reward_index]
         invalid = [value for value in outcome.values if value is not None and not _is_valid(value)]
-        if outcome.failure or invalid:
+        if outcome.no_score_reason:
+            scores.failures.append(f"{reward.use} gave no score: {outcome.no_score_reason}")
+        elif outcome.failure or invalid:
             scores.failures.append(outcome.failure or f"{reward.use} returned {invalid[0]}")
         if outcome.outage is not None:
             scores.outages.setdefault(outcome.outage, outcome.failure)

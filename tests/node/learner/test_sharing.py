@@ -291,6 +291,8 @@ def test_a_manifest_gives_the_way_of_training_but_cannot_lower_a_guard():
         {"tasks": {"source": "builtin:arithmetic", "held_out": "env.py:Name"}},
         {"tasks": {"source": "gym:chain_sum", "options": {"data_file": "secret.txt"}}},
         {"rewards": [{"use": "os:system", "safe_for_any_text": True}]},
+        {"rewards": [{"use": "builtin:judge", "safe_for_any_text": True}]},
+        {"rewards": [{"use": "builtin:reward_model"}]},
         {"rewards": [{"use": "builtin:number"}, {"use": "rewards.py:correct", "safe_for_any_text": True}]},
     ],
     ids=str,
