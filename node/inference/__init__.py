@@ -9,6 +9,7 @@ log-probabilities, for training and for verifying proofs, start with `packing`.
 | `batch` | the rows that are being generated: admission, seeded sampling and stopping |
 | `decoders` | three ways to the next token's logits, and the choice of the fastest that suits a model |
 | `attention` | prefill and decode attention over a KV cache with prefix sharing |
+| `kept_rows` | finds and keeps the rows of episodes' earlier turns, by a checksum of the weights |
 | `vllm` | an engine on vLLM |
 | `mlx` | an engine on MLX, for Apple silicon |
 | `selfcheck` | a worker's check of its own numerics |

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..policy.compute import has_bfloat16
 from .custom_attention import AttentionParams, CustomAttention
+from .prefix_cache import Prefix
 
 Indices = NDArray[np.int64]
 
@@ -57,6 +58,10 @@ class KVCache:
                 self._layers[index][: len(old), :, : old.shape[2]] = old
         return self._layers[index]
 
+    def read(self, slot: int, tokens: slice) -> list[Tensor]:
+        """Return a view [kv_heads, tokens, 2 × head_dim] of one slot, for each layer."""
+        return [layer[slot, :, tokens] for layer in self._layers.values()]
+
 
 @dataclass(frozen=True)
 class Prefill:
@@ -68,6 +73,8 @@ class Prefill:
     prefix_length: int
     """How many tokens have their keys and values copied from there, rather than computed."""
     length: int
+    kept: Prefix | None = None
+    """If set, those are copied from this row of an earlier turn instead, and `prefix_slot` is `slot`."""
 
     def attend(
         self, queries: Tensor, new_kv: Tensor, prompt_cache: Tensor, params: AttentionParams
@@ -233,6 +240,8 @@ class AttentionPass(CustomAttention):
             )
             start = end
         for prefill in self._prefills:
+            if prefill.kept is not None:
+                prompt_cache[prefill.slot, :, : prefill.kept.length] = torch.cat(prefill.kept.parts(layer), 1)
             end = start + prefill.length - prefill.prefix_length
             outputs += prefill.attend(queries[start:end], new_kv[:, start:end], prompt_cache, params)
             start = end

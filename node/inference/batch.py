@@ -5,6 +5,7 @@ A *row* is one completion that a job asks for.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -88,6 +89,8 @@ class DecodeBatch:
         """[rows, tokens]: each sampled token, with its logit for the proof."""
         self._new_prompts: list[Prompt] = []
         """The prompts that the next step will prefill. Their rows come last in `_rows`."""
+        self._kept_tokens = 0
+        """How many of those prompts' tokens were found among the rows of earlier turns."""
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -124,9 +127,22 @@ class DecodeBatch:
         most_rows = self._limits.rows_within(capacity, self._decoder.shares_prompts)
         can_grow = most_rows >= capacity.rows  # The cache's slots cannot be taken away again.
         count = min(most_rows - len(self), len(group)) if can_grow else 0
-        if len(self) and self._must_wait(group, prompt, count, most_rows):
+        if len(self) and self._must_wait(group, count, most_rows):
             return 0
         group = group[: max(count, 1)]
+        capacity = replace(capacity, rows=max(capacity.rows, len(self) + len(group)))
+        kept_tokens = 0
+        kept = self._decoder.kept if job.may_continue else None
+        if kept:
+            kept.open()
+            kept_tokens = kept.find(prompt).length
+        if (
+            self._new_prompts
+            and self._prefill_with(prompt, kept_tokens, capacity) > self._limits.prefill_tokens
+        ):
+            return 0
+        if kept:
+            kept.begin_turn(prompt)
 
         new_rows = np.zeros(len(group), _ROW_STATE)
         new_rows["request"] = group
@@ -139,7 +155,8 @@ class DecodeBatch:
         self._sampled = np.zeros((len(self), capacity.row_tokens), _SAMPLED_TOKEN)
         self._sampled[: len(old_sampled), : old_sampled.shape[1]] = old_sampled
         self._new_prompts.append(prompt)
-        self.capacity = replace(capacity, rows=max(capacity.rows, len(self)))
+        self._kept_tokens += kept_tokens
+        self.capacity = capacity
         return len(group)
 
     @torch.inference_mode()
@@ -148,10 +165,10 @@ class DecodeBatch:
         self._sample(self._forward())
         rows = self._rows
         is_finished = np.isin(rows["token"], self._stop_ids) | (rows["length"] == rows["limit"])
-        finished = [
-            (rows["request"][index], self._completion(index))
-            for index in np.flatnonzero(is_finished).tolist()
-        ]
+        finished = []
+        for index in np.flatnonzero(is_finished).tolist():
+            finished.append((rows["request"][index], self._completion(index)))
+            self._keep(index)
         if finished:
             self._rows = rows[~is_finished]
             self._sampled = self._sampled[~is_finished]
@@ -169,6 +186,7 @@ class DecodeBatch:
         tokens = distinct_pairs & 0xFFFFFFFF
         logits = self._decoder.step(parents, tokens, self._new_prompts, self.capacity)
         self._new_prompts = []
+        self._kept_tokens = 0
         return logits
 
     def _sample(self, logits: torch.Tensor) -> None:
@@ -195,19 +213,32 @@ class DecodeBatch:
         self._sampled["logit"][cells] = token_logits
         rows["length"] += 1
 
-    def _must_wait(
-        self, group: Sequence[Request], prompt: Prompt, rows_that_fit: int, most_rows: int
-    ) -> bool:
+    def _must_wait(self, group: Sequence[Request], rows_that_fit: int, most_rows: int) -> bool:
         """Return whether a group should stay out of this non-empty batch for now."""
         job = group[0].job
         if (job.temperature, job.stop_ids) != (self._temperature, self._stop_ids):
             return True
         # A group waits for room rather than trickle in, since its rows share most when they start together.
-        if rows_that_fit < min(len(group), max(most_rows // 4, 1)):
-            return True
-        if self._new_prompts:
-            return sum(map(len, [*self._new_prompts, prompt])) > self._limits.prefill_tokens
-        return False
+        return rows_that_fit < min(len(group), max(most_rows // 4, 1))
+
+    def _prefill_with(self, prompt: Prompt, kept_tokens: int, capacity: CacheCapacity) -> int:
+        """Return the most tokens that the next step would prefill, if it had this prompt too."""
+        tokens = sum(map(len, [*self._new_prompts, prompt]))
+        kept_tokens += self._kept_tokens
+        kept = self._decoder.kept
+        # Kept rows are evicted if the batch needs their room.
+        if kept and kept.fits(capacity.tokens(self._decoder.shares_prompts) + kept_tokens):
+            return tokens - kept_tokens
+        return tokens
+
+    def _keep(self, index: int) -> None:
+        """Keep a finished row for its episode's next turn. The model has not read its last token."""
+        row = self._rows[index]
+        request: Request = row["request"]
+        if self._decoder.kept and request.job.may_continue:
+            sampled = self._sampled["token"][index, : row["length"] - 1]
+            tokens = np.concatenate([unpack_ids(request.row.prompt), sampled])
+            self._decoder.kept.add(tokens, partial(self._decoder.copy_branch, int(row["branch"])))
 
     def _completion(self, index: int) -> Completion:
         sampled = self._sampled[index, : self._rows["length"][index]]

@@ -20,6 +20,8 @@ from ..policy.memory import is_out_of_memory
 from ..policy.model import Policy
 from .attention import MIN_CACHE_TOKENS, AttentionPass, Decode, Indices, KVCache, Prefill
 from .custom_attention import has_only_attention_layers, linear_memory_attention
+from .kept_rows import KeptRows
+from .prefix_cache import common_prefix_length
 from .probing import logits_agree, probe_sequences
 
 Prompt = Sequence[int]
@@ -45,6 +47,11 @@ class CacheCapacity:
     row_tokens: int = 0
     """The highest limit on one row's sampled tokens."""
 
+    def tokens(self, shares_prompts: bool) -> int:
+        """Return how many tokens a cache of this size has room for."""
+        copies = self.prompts if shares_prompts else self.rows
+        return copies * self.prompt_tokens + self.rows * self.row_tokens
+
 
 class Decoder(ABC):
     """The forward passes and KV cache of one batch. It must be dropped when the policy's weights change."""
@@ -53,9 +60,13 @@ class Decoder(ABC):
     """Whether it caches a prompt once for all of its branches."""
     supports_continuous_batching: ClassVar[bool] = True
     """Whether it takes new prompts after its first step."""
+    can_keep_rows: ClassVar[bool] = False
+    """Whether it starts prompts from `kept`, and implements `copy_branch`."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
+        self.kept: KeptRows | None = None
+        """The rows of earlier turns, which an engine sets before the first step."""
 
     @abstractmethod
     def step(
@@ -67,6 +78,10 @@ class Decoder(ABC):
         each of `prompts`. An old branch that is not among `parents` ends.
         """
 
+    def copy_branch(self, branch: int, start: int) -> list[Tensor]:
+        """Copy a branch's keys and values from position `start` on, as a `PrefixCache` holds them."""
+        raise NotImplementedError
+
     def _tensor(self, values: Indices | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(values, device=self._policy.device)
 
@@ -75,10 +90,11 @@ class PrefixSharingDecoder(Decoder):
     """The fastest decoder, which uses the attention and KV cache of `attention`.
 
     It prefills new prompts in the same forward pass that decodes the other branches, and skips any prefix
-    that a cached prompt has too.
+    that a cached prompt or a kept row has too.
     """
 
     shares_prompts = True
+    can_keep_rows = True
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
@@ -98,10 +114,10 @@ class PrefixSharingDecoder(Decoder):
         slots = assign_slots(source_slots)
         by_slot = slots.argsort()
         free_slots = np.setdiff1d(np.arange(capacity.prompts), prompt_slots).tolist()
+        self._grow_caches(capacity, sampled_lengths)
         prefills = [
             self._plan_prefill(np.array(prompt), free_slots[index]) for index, prompt in enumerate(prompts)
         ]
-        self._grow_caches(capacity, sampled_lengths)
         decode = None
         if len(parents):
             decode = Decode(
@@ -134,15 +150,24 @@ class PrefixSharingDecoder(Decoder):
         self._branches = np.hstack([extended, started.reshape(-1, 4).T])
         return logits[0]
 
+    def copy_branch(self, branch: int, start: int) -> list[Tensor]:
+        prompt_slot, prompt_length, sampled_length, slot = self._branches[:, branch].tolist()
+        parts = [self._prompt_cache.read(prompt_slot, slice(start, prompt_length))]
+        if sampled_length:
+            parts.append(self._branch_cache.read(slot, slice(max(start - prompt_length, 0), sampled_length)))
+        return [torch.cat(layer_parts, 1) for layer_parts in zip(*parts, strict=True)]
+
     def _plan_prefill(self, prompt: Indices, slot: int) -> Prefill:
-        """Give a prompt its slot, and find the cached prompt that shares the longest prefix with it."""
+        """Give a prompt its slot, and find its longest prefix among the cached prompts and kept rows."""
         # The last token is always run, since its logits are needed.
         matches = (
-            (_common_prefix_length(prompt[:-1], cached), cached_slot)
+            (common_prefix_length(prompt[:-1], cached), cached_slot)
             for cached_slot, cached in self._cached_prompts.items()
         )
         prefix_length, prefix_slot = max(matches, default=(0, slot))
         self._cached_prompts[slot] = prompt
+        if self.kept and (kept := self.kept.find(prompt)).length > prefix_length:
+            return Prefill(slot, slot, kept.length, len(prompt), kept)
         return Prefill(slot, prefix_slot, prefix_length, len(prompt))
 
     def _grow_caches(self, capacity: CacheCapacity, sampled_lengths: Indices) -> None:
@@ -154,6 +179,9 @@ class PrefixSharingDecoder(Decoder):
         if sampled_lengths.max(initial=0) >= self._branch_cache.num_tokens:
             doubled = max(2 * self._branch_cache.num_tokens, MIN_CACHE_TOKENS)
             self._branch_cache.num_tokens = min(doubled, max(capacity.row_tokens, least))
+        if self.kept:
+            caches = (self._prompt_cache, self._branch_cache)
+            self.kept.leave_room(sum(cache.num_slots * cache.num_tokens for cache in caches))
 
 
 class PaddedDecoder(Decoder):
@@ -262,11 +290,6 @@ def assign_slots(source_slots: Indices) -> Indices:
     slots[first_children[stays]] = occupied[stays]
     slots[slots == _NO_SLOT] = np.setdiff1d(np.arange(count), occupied)
     return slots
-
-
-def _common_prefix_length(first: Indices, second: Indices) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
 
 
 def _pad_left(values: Sequence[int], width: int) -> list[int]:

@@ -11,11 +11,15 @@ from ..errors import Float16Overflow, NodeError, TransientError, describe_error
 from ..policy.memory import is_out_of_memory, release_cached_memory
 from ..policy.memory_plan import CPU_MAX_ROWS, GPU_MAX_ROWS
 from ..policy.model import Policy
-from ..records import Completion, Job
+from ..records import Completion, Job, unpack_ids
 from .batch import BatchLimits, DecodeBatch, NonFiniteLogits, Request
 from .decoders import CacheCapacity, Decoder, PaddedDecoder, choose_decoder
+from .kept_rows import KeptRows
+from .prefix_cache import PrefixCache
 
 _MAX_BATCHES_TO_WAIT = 64
+_KEPT_SHARE = 1 / 2
+"""The most of the KV cache's budget that a batch of episodes leaves to the rows of earlier turns."""
 
 ProgressCallback = Callable[[int, int], None]
 """A callback that is given the amount of work done, and the total."""
@@ -66,11 +70,16 @@ class TransformersEngine(Engine):
     """An engine that runs the policy's own model, with continuous batching across jobs.
 
     Between two decode steps the model is unmodified, and may be used for other passes. Its weights must not
-    change while any row is unfinished.
+    change while any row is unfinished. The finished rows of jobs that may continue are kept until `close`,
+    as far as they fit.
     """
 
-    def __init__(self, policy: Policy, free_memory: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, policy: Policy, free_memory: Callable[[], None] = lambda: None, *, keeps_rows: bool = True
+    ) -> None:
         """`free_memory` is called when memory runs out, to free what others hold only for speed."""
+        self._keeps_rows = keeps_rows
+        self._kept_rows = PrefixCache()
         self._free_memory = free_memory
         self.max_rows = CPU_MAX_ROWS if policy.device.type == "cpu" else GPU_MAX_ROWS
         self._policy = policy
@@ -96,10 +105,13 @@ class TransformersEngine(Engine):
     def rows_at_once(self, row_tokens: int) -> int:
         return max(self._limits().rows_within(CacheCapacity(row_tokens=row_tokens), shares_prompts=True), 1)
 
+    def close(self) -> None:
+        self._kept_rows.drop()
+
     def stream(self, waiting: deque[Job], progress: ProgressCallback) -> Iterator[FinishedJob]:
         queue = _RequestQueue(waiting)
         while group := queue.peek():
-            batch = DecodeBatch(self._new_decoder(), group[0].job, self._limits())
+            batch = self._new_batch(group[0])
             queue.fill(batch)
             while batch:
                 finished = self._step(batch, queue)
@@ -120,13 +132,25 @@ class TransformersEngine(Engine):
             del batch  # With its KV cache.
             release_cached_memory(self._policy.device)
 
-    def _limits(self) -> BatchLimits:
-        policy = self._policy
-        bytes_per_token = policy.shape.cache_per_token * policy.model.dtype.itemsize
+    def _limits(self, reserved_bytes: int = 0) -> BatchLimits:
+        plan = self._policy.plan
         rows = min(self.max_rows, self._backoff.max_rows or self.max_rows)
-        return BatchLimits(
-            rows, policy.plan.cache_bytes // bytes_per_token, policy.plan.passes.prefill_tokens
-        )
+        cache_tokens = (plan.cache_bytes - reserved_bytes) // self._policy.cache_token_bytes
+        return BatchLimits(rows, cache_tokens, plan.passes.prefill_tokens)
+
+    def _new_batch(self, first: Request) -> DecodeBatch:
+        decoder = self._new_decoder()
+        if decoder.can_keep_rows and self._keeps_rows:
+            decoder.kept = KeptRows(self._policy, self._kept_rows)
+        else:
+            self._kept_rows.drop()
+        reserved_bytes = 0
+        if first.job.may_continue:
+            # Kept rows save prefills, and a larger batch saves decode steps.
+            prompt_tokens = len(unpack_ids(first.row.prompt))
+            share = _KEPT_SHARE * prompt_tokens / (prompt_tokens + first.row.limit)
+            reserved_bytes = min(self._kept_rows.size, int(share * self._policy.plan.cache_bytes))
+        return DecodeBatch(decoder, first.job, self._limits(reserved_bytes))
 
     def _new_decoder(self, *, is_retry: bool = False) -> Decoder:
         """Start a batch's decoder. Choosing its class runs the model, which gets two tries for memory."""
@@ -135,6 +159,7 @@ class TransformersEngine(Engine):
         except Exception as error:
             if is_retry or not is_out_of_memory(error):
                 raise _generation_error(error) from None
+        self._kept_rows.back_off()
         return self._new_decoder(is_retry=True)
 
     def _step(self, batch: DecodeBatch, queue: "_RequestQueue") -> list[tuple[Request, Completion]] | None:
@@ -152,6 +177,7 @@ class TransformersEngine(Engine):
             if not is_out_of_memory(error) or self._backoff.is_exhausted:
                 raise _generation_error(error) from None
         self._free_memory()
+        self._kept_rows.back_off()
         self._backoff.record_failure(batch.capacity.rows)
         log.info("out of memory; retrying with a batch of %d rows", self._backoff.max_rows)
         queue.put_back(batch.requests)

@@ -12,7 +12,7 @@ earlier ones. Its rounding depends on what is cached, so it may decide verdicts 
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from enum import Enum
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -191,8 +191,9 @@ class Packer:
         self._cache.drop()  # The engine's KV cache takes its room.
         if dtype != self.policy.model.dtype:
             self.free_memory()
-        with self.policy.computing_in(dtype):
-            yield TransformersEngine(self.policy, self.free_memory)
+        engine = TransformersEngine(self.policy, self.free_memory)
+        with self.policy.computing_in(dtype), closing(engine):
+            yield engine
 
     @cached_property
     def can_pack(self) -> bool:

@@ -119,6 +119,8 @@ class Footprints:
     shape: ModelShape
     workload: Workload
     on_gpu: bool
+    fills_cache: bool = False
+    """Whether an engine uses all of its cache budget, as it does when it keeps the rows of episodes."""
 
     @property
     def worker_itemsize(self) -> int:
@@ -190,6 +192,8 @@ class Footprints:
         prefill += 3 * _FLOAT32 * shape.heads * min(PREFILL_CHUNK, prompt) * prompt
         decode = _FLOAT32 * rows * 3 * max(shape.vocabulary, shape.heads * (prompt + completion))
         growing = cache // shape.cached_layers
+        if self.fills_cache:
+            cache = max(cache, plan.cache_bytes)
         return cache + max(prefill, decode + growing)
 
     def _training(self, plan: MemoryPlan) -> int:

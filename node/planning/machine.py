@@ -90,10 +90,9 @@ class Machine:
 
     def plan_worker(self, shape: ModelShape, workload: Workload) -> MemoryPlan:
         """Return the fastest plan for generating that fits, or else the thriftiest."""
-        footprint_of = self.footprints(shape, workload).worker
-        return self._with_larger_cache(
-            self._first_fit(self.worker_options(shape, workload), footprint_of), footprint_of
-        )
+        footprints = self.footprints(shape, workload)
+        plan = self._first_fit(self.worker_options(shape, workload), footprints.worker)
+        return self._with_larger_cache(plan, replace(footprints, fills_cache=True).worker)
 
     def plan_inference(self, shape: ModelShape, workload: Workload) -> MemoryPlan:
         """Return a worker's plan for a policy that always computes in float32, as to evaluate or audit."""
@@ -118,7 +117,8 @@ class Machine:
             spare = self._spare(footprint_of(plan)) - self.footprints(shape, workload).beside_passes()
             usable = spare if self.kind == "cuda" else int(_HEAP_USE * spare)
             plan = replace(plan, activation_bytes=self._optional(max(usable, 0), _ACTIVATION_SHARE))
-        return self._with_larger_cache(plan, footprint_of)
+        footprints = replace(self.footprints(shape, workload), fills_cache=True)
+        return self._with_larger_cache(plan, footprints.trainer)
 
     def _with_second_gradient(
         self, plan: MemoryPlan, shape: ModelShape, footprint_of: Callable[[MemoryPlan], Footprint]

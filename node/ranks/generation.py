@@ -37,7 +37,8 @@ def generate(
     try:
         for _ in range(_MAX_RESTARTS):
             try:
-                return TransformersEngine(_LockstepPolicy(sharded)).generate(jobs, progress)
+                engine = TransformersEngine(_LockstepPolicy(sharded), keeps_rows=False)
+                return engine.generate(jobs, progress)
             except NodeError:
                 # An engine that is down to one row gives up, though it was another rank that lacked memory.
                 if not sharded.lockstep.abort_reason:

@@ -6,8 +6,11 @@ serves every branch: it reads the cache in place, and keeps its scores in float3
 
 import mlx.core as mx
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..attention import Indices
+from ..prefix_cache import Prefix
 from .memory import as_tensor
 
 
@@ -47,6 +50,19 @@ class KVCache:
             slots = as_tensor(array)
             for source, target, length in moves:
                 slots[target, :, :length] = slots[source, :, :length]
+
+    def read(self, slot: int, tokens: slice) -> list[Tensor]:
+        """Copy some of a slot's tokens as a `PrefixCache` holds them. No pass may be running."""
+        return [
+            torch.cat([as_tensor(array)[slot, :, tokens] for array in arrays], -1)
+            for arrays in zip(self.keys, self.values, strict=True)
+        ]
+
+    def write(self, slot: int, prefix: Prefix) -> None:
+        """Copy a prefix to the start of a slot. No pass may be running."""
+        for layer, arrays in enumerate(zip(self.keys, self.values, strict=True)):
+            for array, half in zip(arrays, torch.cat(prefix.parts(layer), 1).chunk(2, -1), strict=True):
+                as_tensor(array)[slot, :, : prefix.length] = half
 
 
 class CachedAttention:

@@ -25,6 +25,8 @@ class MlxDecoder(Decoder):
     Its n branches always have the first n slots of the cache, so that attention needs only a slice of it.
     """
 
+    can_keep_rows = True
+
     def __init__(self, policy: Policy, weights: SharedWeights) -> None:
         super().__init__(policy)
         with raising_memory_error():
@@ -51,9 +53,23 @@ class MlxDecoder(Decoder):
         self._grow_cache(capacity)
         moves = slots != source_slots
         self._cache.copy_slots(source_slots[moves], slots[moves], cached_lengths[moves])
+        starts = list(map(self._restore, prompts, prompt_slots.tolist()))
         hidden_states = [self._decode(tokens, slots, cached_lengths)] if len(parents) else []
-        hidden_states += map(self._prefill, prompts, prompt_slots.tolist())
+        hidden_states += map(self._prefill, prompts, prompt_slots.tolist(), starts)
         return as_tensor(self._model.logits(mx.concatenate(hidden_states)))
+
+    @raising_memory_error()
+    def copy_branch(self, branch: int, start: int) -> list[Tensor]:
+        return self._cache.read(int(self._slots[branch]), slice(start, int(self._lengths[branch])))
+
+    def _restore(self, prompt: Prompt, slot: int) -> int:
+        """Copy what earlier turns have computed of a prompt into a slot, and return its length."""
+        if self.kept is None:
+            return 0
+        prefix = self.kept.find(prompt)
+        if prefix.length:
+            self._cache.write(slot, prefix)
+        return prefix.length
 
     def _decode(self, tokens: Indices, slots: Indices, positions: Indices) -> mx.array:
         """Run one token for each branch, and return the hidden states [branches, hidden]."""
@@ -61,11 +77,11 @@ class MlxDecoder(Decoder):
         attention = CachedAttention(self._cache, 0, positions[by_slot, None])
         return self._model.hidden_states(tokens[by_slot, None], attention)[mx.array(slots)]
 
-    def _prefill(self, prompt: Prompt, slot: int) -> mx.array:
-        """Run a prompt into a slot, and return its last hidden state [1, hidden]."""
+    def _prefill(self, prompt: Prompt, slot: int, first: int) -> mx.array:
+        """Run a prompt into a slot from position `first` on, and return its last hidden state [1, hidden]."""
         ids = np.array([prompt])
         positions = np.arange(len(prompt))[None]
-        chunks = [slice(start, start + PREFILL_CHUNK) for start in range(0, len(prompt), PREFILL_CHUNK)]
+        chunks = [slice(start, start + PREFILL_CHUNK) for start in range(first, len(prompt), PREFILL_CHUNK)]
         hidden_states = [
             self._model.hidden_states(ids[:, chunk], CachedAttention(self._cache, slot, positions[:, chunk]))
             for chunk in chunks
@@ -79,4 +95,6 @@ class MlxDecoder(Decoder):
         if longest > num_tokens:
             spare = max(longest // 2, _SPARE_TOKENS)
             num_tokens = min(longest + spare, capacity.prompt_tokens + capacity.row_tokens)
+        if self.kept:
+            self.kept.leave_room(capacity.rows * num_tokens)
         self._cache.grow(capacity.rows, num_tokens)

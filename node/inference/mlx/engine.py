@@ -54,6 +54,7 @@ class MlxEngine(TransformersEngine):
 
     def close(self) -> None:
         """Free all of MLX's memory but the policy's weights, which last as long as the policy."""
+        super().close()
         if self._weights is None:
             return
         from .memory import release_freed_buffers

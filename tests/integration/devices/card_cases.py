@@ -118,6 +118,35 @@ def test_a_card_that_is_too_small_for_the_plan_gets_smaller_batches_and_packs(ca
         assert card.out_of_memory_errors > failures
 
 
+def test_episodes_go_on_from_cached_turns_whichever_allocation_fails(card):
+    def play(policy, failing_allocation=None):
+        engine, packer = TransformersEngine(policy), Packer(policy)
+        assert engine.decoder.shares_prompts and packer.continued_size(1)
+        if failing_allocation is not None:
+            card.fail_next(after=failing_allocation)
+        before = card.allocations
+        prompt = list(range(20, 40))
+        for _ in range(2):
+            turn = job(prompt, rows=2, limit=2, stop_ids=()).model_copy(update={"may_continue": True})
+            [answer] = engine.generate([turn])
+            sequences = [TokenSequence.of_turn(prompt, unpack_ids(row.tokens)) for row in answer]
+
+            @torch.no_grad()
+            def verify(sequences=sequences):
+                [pack] = packer.forward_cached("slot", sequences)
+                return torch.cat(pack.compute_logprobs(1.0).logprobs).cpu()
+
+            logprobs = packer.retry_on_oom(verify)
+            prompt = [*sequences[0].tokens, 5]
+        return (prompt, logprobs), card.allocations - before
+
+    expected, _ = play(Policy(tiny_model()))
+    policy = Policy(tiny_model().to(card.device))
+    _, allocations = play(policy)
+    for failing_allocation in range(0, allocations, allocations // 8):
+        torch.testing.assert_close(play(policy, failing_allocation)[0], expected)
+
+
 async def test_memory_that_cannot_be_done_without_gives_a_message(card):
     card.allows_threads = True
     card.capacity = 100

@@ -110,6 +110,30 @@ def test_proofs_pass_exact_tolerances_and_tokens_are_the_transformers_engines(fa
     assert tokens(answers) == tokens(TransformersEngine(Policy(reference)).generate(JOBS))
 
 
+def test_an_episodes_next_turn_starts_from_its_kept_row_until_the_weights_change(monkeypatch):
+    trainer = Policy(family_model("gemma3_text"))
+    policy = compact_policy(trainer.model)
+    engine = MlxEngine(policy)
+    prefilled = []
+    hidden_states = model.MlxModel.hidden_states
+
+    def counting(self, ids, attention):
+        prefilled.append(ids.size)
+        return hidden_states(self, ids, attention)
+
+    monkeypatch.setattr(model.MlxModel, "hidden_states", counting)
+    prompt = list(range(30, 50))
+    for expected in (20, 1 + 3, 1 + 3, 20 + 3 * (5 + 3)):
+        if expected > 20:
+            policy.apply_patch(train(trainer))
+        turn = job(prompt, rows=1, limit=5, stop_ids=()).model_copy(update={"may_continue": True})
+        prefilled.clear()
+        [[completion]] = answers = engine.generate([turn])
+        assert prefilled[0] == expected
+        assert accepted(answers, trainer.model, [turn]) == {True}
+        prompt += [*unpack_ids(completion.tokens), 7, 8, 9]
+
+
 @torch.inference_mode()
 def test_branches_fork_end_and_join_while_the_cache_grows(monkeypatch):
     monkeypatch.setattr(decoder, "PREFILL_CHUNK", 5)
