@@ -22,7 +22,8 @@ from .sources.loading import Mix, open_source
 from .task import Task
 
 _REWARDS_FROM_0_TO_1 = {
-    f"builtin:{name}" for name in ("number", "exact", "regex", "json_schema", "math", "unit_tests", "gym")
+    f"builtin:{name}"
+    for name in ("number", "exact", "regex", "json_schema", "math", "unit_tests", "gym", "judge")
 }
 _UNHASHED_SOURCE_FIELDS = {"name", "source", "held_out", "tools", "environment", "agent", "weight"}
 """Left out of the tasks' digest: paths may differ between trainers, and weights are amended in the recipe."""
@@ -86,7 +87,7 @@ class TaskSuite:
                         "it."
                     )
                 if not is_already_checked:
-                    scorer.check(part.listed, name)
+                    scorer.check(part.listed, name, has_environments=name in episode_runner.trl_sources)
             stack.pop_all()
         return cls(settings, loader, source, scorer, episode_runner, loss_function)
 
@@ -260,8 +261,10 @@ class TaskSuite:
         scores_by_group = self.scorer.score([replies for _, replies in decoded], stage)
         groups = []
         for (rollouts, replies), scores in zip(decoded, scores_by_group, strict=True):
-            if replies.task.source in self.episode_runner.rewarding_sources:
-                scores = scores.with_environment([rollout.episode for rollout in rollouts if rollout.episode])
+            episodes = [rollout.episode for rollout in rollouts if rollout.episode]
+            has_failure = any(episode.failure for episode in episodes)
+            if has_failure or replies.task.source in self.episode_runner.rewarding_sources:
+                scores = scores.with_environment(episodes)
             groups.append(ScoredGroup(rollouts, replies, scores))
         return groups
 
@@ -281,6 +284,7 @@ class TaskSuite:
             rollouts = [rollout for rollout, _ in decoded]
             texts = [reply.text for _, reply in decoded]
             answers = [FinalAnswer(reply.answer, reply.answer_tokens) for _, reply in decoded]
+        has_environments = task.source in self.episode_runner.trl_sources
         has_messages = any(episode.messages for episode in episodes)
         return tuple(rollouts), Replies(
             task,
@@ -290,6 +294,7 @@ class TaskSuite:
             dialogues=[list(episode.dialogue) for episode in episodes] or None,
             messages=[list(episode.messages) for episode in episodes] if has_messages else None,
             answers=answers,
+            environments=[episode.environment for episode in episodes] if has_environments else None,
         )
 
 
