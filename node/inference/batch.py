@@ -3,7 +3,7 @@
 A *row* is one completion that a job asks for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -173,6 +173,14 @@ class DecodeBatch:
             self._rows = rows[~is_finished]
             self._sampled = self._sampled[~is_finished]
         return finished
+
+    def end_rows(self, should_end: Callable[[Request, Sequence[int]], bool]) -> None:
+        """Show each row's tokens so far to `should_end`. A row for which it holds ends at its next token."""
+        rows = self._rows
+        for index in np.flatnonzero(rows["length"]).tolist():
+            length = rows["length"][index]
+            if should_end(rows["request"][index], self._sampled["token"][index, :length].tolist()):
+                rows["limit"][index] = length + 1
 
     def _forward(self) -> torch.Tensor:
         """Move each row to its new branch, and return the decoder's logits [branches, vocabulary]."""

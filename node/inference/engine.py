@@ -85,6 +85,8 @@ class TransformersEngine(Engine):
         self._policy = policy
         self._decoder_types: dict[torch.dtype, type[Decoder]] = {}
         self._backoff = _BatchBackoff()
+        self.should_end_row: Callable[[Request, Sequence[int]], bool] | None = None
+        """For serving: it is shown each unfinished row's tokens after every step, and may end the row."""
 
     @property
     def decoder(self) -> type[Decoder]:
@@ -117,6 +119,8 @@ class TransformersEngine(Engine):
                 finished = self._step(batch, queue)
                 if finished is None:
                     break
+                if self.should_end_row is not None:
+                    batch.end_rows(self.should_end_row)
                 tokens_done = queue.admitted_tokens - batch.tokens_left
                 progress(tokens_done, queue.admitted_tokens + queue.waiting_tokens)
                 for request, completion in finished:
