@@ -133,12 +133,13 @@ class CommonTaskSettings(Message):
     """The date that a chat template shows as today, such as `2026-03-04`, so that prompts stay the same from
     day to day. If unset, it is the day on which the run was created, in UTC."""
     tools: Annotated[tuple[NameOrPath, ...], Field(max_length=64)] = ()
-    """Functions that the model may call over several turns: `"builtin:calculator"`, `"builtin:python"` or
-    your own, as `"FILE.py:NAME"`. They run on the trainers, and your own are not sandboxed. TRL: `tools`."""
+    """Tools that the model may call over several turns: `"builtin:calculator"`, `"builtin:python"`, your own
+    functions as `"FILE.py:NAME"`, or all those of an MCP server, as `"mcp:URL"` or `"mcp:COMMAND ARGS"`. They
+    run on the trainers, and only the built-in ones are sandboxed. TRL: `tools`."""
     environment: NameOrPath | None = None
-    """A class with `reset` and `step`, as `"FILE.py:NAME"`, that responds to the model's replies on the tasks
-    of `source` and rewards them. Leave it unset for single-turn tasks, or if `source` is itself an
-    environment. It takes the place of TRL's `environment_factory`."""
+    """The environment in which the tasks of `source` are played, as `"FILE.py:NAME"`: a class with `reset`
+    and `step`, a class whose methods are tools as in TRL, or a function that creates either. Leave it unset
+    for single-turn tasks, or if `source` is itself an environment. TRL: `environment_factory`."""
     agent: NameOrPath | Annotated[tuple[str, ...], Field(min_length=1, max_length=256)] | None = None
     """An agent that plays each task by calling an OpenAI-compatible endpoint: a function, as
     `"FILE.py:NAME"`, or a command, as a list such as `["node", "agent.js"]`. It runs on the trainers, and is
@@ -178,8 +179,9 @@ class TaskSettings(CommonTaskSettings):
 
     source: NameOrPath | None = None
     """Where the tasks come from: a JSONL, JSON, CSV, TSV or Parquet file, `"hf:NAME"` for a Hugging Face data
-    set, `"gym:NAME"` for reasoning-gym, `"builtin:arithmetic"`, or your own function or environment as
-    `"FILE.py:NAME"`. Leave it unset only if you set `mix`. TRL: `train_dataset`; verl: `data.train_files`."""
+    set, `"gym:NAME"` for reasoning-gym, `"textarena:ID"` for a TextArena game, `"builtin:arithmetic"`, or
+    your own function or environment as `"FILE.py:NAME"`. Leave it unset only if you set `mix`. TRL:
+    `train_dataset`; verl: `data.train_files`."""
     mix: Annotated[tuple[SourceSettings, ...], Field(max_length=MAX_SOURCES)] = ()
     """Several sources in place of `source`, each under its own `[[tasks.mix]]`. A source takes the settings
     that it leaves unset from `[tasks]`, except for `options`, `held_out` and `difficulty`, which can only be
@@ -455,7 +457,7 @@ def _find_source_problem(settings: Settings) -> str | None:
 
 def _may_have_environment(settings: SourceSettings) -> bool:
     """Return whether a source may give rewards of its own. If it is code, only loading it will tell."""
-    may_be_code = ".py:" in settings.source or settings.source.startswith(GIVEN_PREFIX)
+    may_be_code = ".py:" in settings.source or settings.source.startswith((GIVEN_PREFIX, "textarena:"))
     return bool(settings.environment) or settings.has_agent or may_be_code
 
 

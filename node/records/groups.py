@@ -82,6 +82,8 @@ class Episode(Message):
     """Whether its agent raised after a request was refused for the turn limit or the context."""
     failure: Annotated[str, Field(exclude=True)] = ""
     """The environment's or the agent's error message, if it failed."""
+    environment: Annotated[Any, Field(exclude=True)] = None
+    """An `EnvironmentCopy` for the reward functions, if it was played with one of TRL's environments."""
 
 
 class Rollout(Message):

@@ -28,5 +28,6 @@ Start at `suite`, which holds a run's tasks, rewards and environments together. 
 | `sandbox` | runs text that a model wrote as code, in isolation |
 | `user_process` | the one way in which the owner's code runs in a child process |
 | `code_ref` | names a function or class of the owner's for such a process |
+| `environment_copy` | copies an episode's environment to the process of the rewards |
 | `seeding` | seeds the global random generators for the owner's code |
 """

@@ -1,37 +1,55 @@
 """The trainer's side of one child process that runs tools and environments."""
 
-import itertools
+import asyncio
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
-from ....swarm.wire import derive
 from ...errors import NodeError
 from ...recipe import Episodes
-from ..task import Task, hash_prompt
 from ..user_process import ProcessKilled, ProcessLost, ProcessTimeout, UserCodeProcess
 from .child import EnvHandler
-from .protocol import CloseRequest, EnvRequest, EnvSpec, ResetRequest, Result, StepRequest, ToolRequest
+from .mcp_servers import longest_call
+from .protocol import (
+    CloseRequest,
+    DescribeRequest,
+    EnvAction,
+    EnvKind,
+    EnvRequest,
+    EnvSpec,
+    MethodRequest,
+    ResetRequest,
+    Result,
+    SourceInfo,
+    ToolRequest,
+)
+
+T = TypeVar("T")
 
 _CLOSE_TIMEOUT = 3.0
-"""Seconds for the current turn to end and the environments to close, before their process is killed."""
-_MAX_OPEN_ENVIRONMENTS = 4096
-"""Beyond this the oldest environment is closed. It is replayed if its episode goes on after all."""
+"""Seconds for the current call to end and the environments to close, before their process is killed."""
+_DESCRIBE_TIMEOUT = 600.0
+_STOPPED = Result("the trainer has stopped", has_failed=True, is_lost=True)
 
-History = Sequence[tuple[str, str]]
-"""The replies that an environment has received, each with the observation that it returned."""
+
+class KilledFromOutside(Exception):
+    """The child was killed during a call, as when memory runs out. The call deserves another try."""
+
+    def __init__(self, failure: Result) -> None:
+        self.failure = failure
 
 
 class EnvProcess:
     """One child process of tools and environments. An error, hang or crash there becomes a failed `Result`.
 
-    Call every method but `start` and `close` on the single thread of `executor`.
+    It makes one call at a time, in the order of the requests. Use it on the episodes' event loop, except for
+    `describe` and `close`, which block.
     """
 
     def __init__(self, specs: dict[str, EnvSpec], limits: Episodes) -> None:
-        self.executor = ThreadPoolExecutor(1, "episodes")
+        self._executor = ThreadPoolExecutor(1, "episodes")
         self._specs = specs
         self._limits = limits
         self._process = UserCodeProcess(
@@ -40,133 +58,131 @@ class EnvProcess:
             code_name="the tools and environments",
             code=(specs, limits.max_observation),
         )
-        self._open: OrderedDict[bytes, int] = OrderedDict()
-        """The id of each environment that is open in the child, by `_episode_key`, oldest first."""
-        self._env_ids = itertools.count()
+        self._open: dict[int, str] = {}
+        """The name of each environment that is open in the child, by its id."""
         self._is_closed = False
-        self._kill_count = 0
+        self._pending_calls = 0
+        self.idle_instances = Counter[str]()
+        """By source, about how many of TRL's environments the child keeps that no episode has claimed."""
 
-    def start(self) -> dict[str, list[dict[str, Any]]]:
-        """Start the child now rather than on first use, and return the schemas of each source's tools."""
-        self._open.clear()
-        return self._process.start()
+    @property
+    def load(self) -> tuple[int, int]:
+        """How busy it is: its calls that have not ended, and then its open environments."""
+        return self._pending_calls, len(self._open)
+
+    def describe(self) -> dict[str, SourceInfo]:
+        """Start the child, and return what it finds out about each source. Raises NodeError."""
+        self._process.start()
+        try:
+            answer = self._process.call(DescribeRequest(), _DESCRIBE_TIMEOUT)
+        except ProcessLost as error:
+            answer = NodeError(f"Creating an environment, or listing a server's tools, {error}.")
+        if isinstance(answer, NodeError):
+            self._process.close()
+            raise answer
+        self.idle_instances.update(source for source, info in answer.items() if info.kind is EnvKind.TRL)
+        return answer
 
     def close(self) -> None:
         """Close the environments and end the child for good. A child that is too slow is killed."""
         self._is_closed = True
-        self.executor.shutdown(wait=False, cancel_futures=True)
         kill_timer = threading.Timer(_CLOSE_TIMEOUT, self._process.interrupt)
         kill_timer.start()
-        self.executor.shutdown()
-        self.release_all()
+        self._executor.shutdown()
+        for env_id in list(self._open):
+            self._close_environment(env_id)
         kill_timer.cancel()
         self._process.close()
 
-    def call_tool(self, request: ToolRequest) -> Result:
-        """Call a tool."""
-        return self._retry_if_killed(lambda: self._ensure_running() or self._call(request, "the tool"))
+    async def call_tool(self, request: ToolRequest) -> Result:
+        """Call a function, or a tool of an MCP server."""
+        timeout = longest_call(request.server) if request.server else self._limits.timeout
+        return await self._submit(self._call_until_killed_twice, request, "the tool", timeout) or _STOPPED
 
-    def step(self, task: Task, sample: int, history: History, reply: str) -> Result:
-        """Step an episode's environment. If it is not open here, replay it from its seed and history."""
-        return self._retry_if_killed(lambda: self._step(task, sample, history, reply))
+    async def open_environment(self, env_id: int, request: ResetRequest) -> Result:
+        """Get and reset an environment, which later calls name by `env_id`."""
+        return await self._submit(self._open_environment, env_id, request) or _STOPPED
 
-    def release(self, task: Task, sample: int, replies: Sequence[str]) -> None:
-        """Close an episode's environment if it is open, as when the episode ends at a limit."""
-        if (env_id := self._open.pop(_episode_key(task, sample, replies), None)) is not None:
-            self._close_environment(env_id)
+    async def call_environment(self, env_id: int, action: EnvAction) -> Result | None:
+        """Call an environment, or return None if it is not open, as after the loss of the child.
 
-    def release_all(self) -> None:
-        """Close every environment. One whose episode goes on after all is replayed."""
-        while self._open:
-            _, env_id = self._open.popitem()
-            self._close_environment(env_id)
+        Raises KilledFromOutside.
+        """
+        return await self._submit(self._call_environment, env_id, action)
 
-    def _retry_if_killed(self, attempt: Callable[[], Result]) -> Result:
-        """Repeat an attempt once if the child was killed during it, which must not change the episode."""
-        kills_before = self._kill_count
-        result = attempt()
-        return attempt() if result.has_failed and self._kill_count > kills_before else result
+    async def close_environment(self, env_id: int) -> bool:
+        """Close an environment, and return whether it was open."""
+        return bool(await self._submit(self._close_environment, env_id))
 
-    def _step(self, task: Task, sample: int, history: History, reply: str) -> Result:
-        if failure := self._ensure_running():
-            return failure
-        replies = [earlier_reply for earlier_reply, _ in history]
-        if (env_id := self._open.pop(_episode_key(task, sample, replies), None)) is None:
-            env_id = next(self._env_ids)
-            if failure := self._replay(env_id, task, history):
-                self._close_environment(env_id)
-                return failure
-        result = self._step_environment(env_id, task, len(history), reply)
-        if result.is_done or result.has_failed:
-            self._close_environment(env_id)
-        else:
-            replies.append(reply)
-            self.release(task, sample, replies)  # An earlier try at this turn may have left one open.
-            self._open[_episode_key(task, sample, replies)] = env_id
-        if len(self._open) > _MAX_OPEN_ENVIRONMENTS:
-            _, oldest = self._open.popitem(last=False)
-            self._close_environment(oldest)
+    async def _submit(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        """Run a function on the thread that talks to the child. Return None after `close`."""
+        if self._is_closed:
+            return None
+
+        def run_unless_closed() -> T | None:
+            return None if self._is_closed else function(*arguments)
+
+        self._pending_calls += 1
+        try:
+            return await asyncio.wrap_future(self._executor.submit(run_unless_closed))
+        finally:
+            self._pending_calls -= 1
+
+    def _open_environment(self, env_id: int, request: ResetRequest) -> Result:
+        code_ref = self._specs[request.source].environment
+        assert code_ref is not None
+        result = self._call_until_killed_twice(
+            EnvRequest(env_id, request), code_ref.use, self._limits.timeout
+        )
+        if not result.has_failed:
+            self._open[env_id] = code_ref.use
         return result
 
-    def _replay(self, env_id: int, task: Task, history: History) -> Result | None:
-        """Create an environment and step it through `history`. Return the failure, if there is one."""
-        name = self._environment_name(task)
-        arguments = {"prompt": task.prompt, **task.columns, "seed": _task_seed(task)}
-        result = self._call(ResetRequest(task.source, env_id, arguments), name)
-        if result.has_failed:
-            return result
-        for step_index, (reply, observation) in enumerate(history):
-            result = self._step_environment(env_id, task, step_index, reply)
-            if result.has_failed:
-                return result
-            if result.text != observation or result.is_done:
-                problem = (
-                    "responds differently when it is replayed. Let its seed and replies decide every step"
-                )
-                return Result(f"{name} {problem}", has_failed=True)
-        return None
+    def _call_environment(self, env_id: int, action: EnvAction) -> Result | None:
+        self._ensure_running()
+        if env_id not in self._open:
+            return None
+        name = "the tool" if isinstance(action, MethodRequest) else self._open[env_id]
+        return self._call(EnvRequest(env_id, action), name, self._limits.timeout)
 
-    def _step_environment(self, env_id: int, task: Task, step_index: int, reply: str) -> Result:
-        seed = derive("move", _task_seed(task), step_index)
-        return self._call(StepRequest(env_id, reply, seed), self._environment_name(task))
-
-    def _close_environment(self, env_id: int) -> None:
-        self._call(CloseRequest(env_id), "close")
-
-    def _call(self, request: ToolRequest | EnvRequest, name: str) -> Result:
-        """Send a request. If the child is lost, return a failure that blames the code called `name`."""
+    def _close_environment(self, env_id: int) -> bool:
+        if self._open.pop(env_id, None) is None:
+            return False
         try:
-            return self._process.call(request, self._limits.timeout)
+            return not self._call(EnvRequest(env_id, CloseRequest()), "close", self._limits.timeout).is_lost
+        except KilledFromOutside:
+            return False
+
+    def _call_until_killed_twice(
+        self, request: ToolRequest | EnvRequest, name: str, timeout: float
+    ) -> Result:
+        """Send a request that needs no state, and repeat it once if the child is killed during it."""
+        failure = _STOPPED
+        for _ in range(2):
+            try:
+                self._ensure_running()
+                return self._call(request, name, timeout)
+            except KilledFromOutside as kill:
+                failure = kill.failure
+        return failure
+
+    def _call(self, request: ToolRequest | EnvRequest, name: str, timeout: float) -> Result:
+        """Send a request. If the child is lost, the failure blames the code called `name`."""
+        try:
+            return self._process.call(request, timeout)
         except ProcessLost as error:
             self._open.clear()
+            is_timeout = isinstance(error, ProcessTimeout)
+            failure = Result(f"{name} {error}", has_failed=True, is_timeout=is_timeout, is_lost=True)
             if isinstance(error, ProcessKilled):
-                self._kill_count += 1
-            return Result(f"{name} {error}", has_failed=True, is_timeout=isinstance(error, ProcessTimeout))
+                raise KilledFromOutside(failure) from None
+            return failure
 
-    def _ensure_running(self) -> Result | None:
-        """Start a child if none is alive. Return a failure if this process has been closed.
-
-        Raises NodeError if the child cannot be started, since that would fail every episode.
-        """
+    def _ensure_running(self) -> None:
+        """Start a child if none is alive. Raises NodeError if that fails, since every episode would."""
         try:
             if not self._is_closed and self._process.ensure_running():
                 self._open.clear()
         except NodeError:
             if not self._is_closed:
                 raise
-        return Result("the trainer has stopped", has_failed=True) if self._is_closed else None
-
-    def _environment_name(self, task: Task) -> str:
-        environment = self._specs[task.source].environment
-        return environment.use if environment else ""
-
-
-def _episode_key(task: Task, sample: int, replies: Sequence[str]) -> bytes:
-    """Return a hash that identifies an episode and how far it has come."""
-    return derive(task.origin, hash_prompt(task.prompt).to_bytes(8), sample, *replies)
-
-
-def _task_seed(task: Task) -> int:
-    """Return the task's `seed` column, or else 31 bits of the hash of its prompt."""
-    seed = task.columns.get("seed")
-    return seed if isinstance(seed, int) and 0 <= seed < 1 << 63 else hash_prompt(task.prompt) >> 33

@@ -4,7 +4,15 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from ...errors import NodeError
 from ..rewards.adapter import event_loop
+
+_TOOL_RESULT_TYPES = ("str", "int", "float", "bool", "dict")
+"""A `step` that is annotated to return one of these is a tool of one of TRL's environments."""
+
+
+class UnusableEnvironment(NodeError):
+    """A built-in environment cannot be played with any seed. The message is complete."""
 
 
 class Environment(Protocol):
@@ -29,7 +37,12 @@ class Environment(Protocol):
 
 def is_environment(value: Any) -> bool:
     """Return whether `value` is a class with the methods `reset` and `step`."""
-    return inspect.isclass(value) and all(callable(getattr(value, name, None)) for name in ("reset", "step"))
+    if not (
+        inspect.isclass(value) and all(callable(getattr(value, name, None)) for name in ("reset", "step"))
+    ):
+        return False
+    returned = getattr(value.step, "__annotations__", {}).get("return")
+    return getattr(returned, "__name__", returned) not in _TOOL_RESULT_TYPES
 
 
 def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:

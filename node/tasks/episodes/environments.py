@@ -1,64 +1,71 @@
 """Playing episodes with tools and environments: each reply gets a response, until the episode ends."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ....swarm.wire import derive
 from ...config.settings import Settings
 from ...config.user_code import CodeLoader
+from ...errors import NodeError
 from ...records import BYTES_PER_ID, Ending, Episode, Rollout, join_turns, pack_ids, unpack_ids
+from ..environment_copy import EnvironmentCopy
 from ..replies import Reply
 from ..rewards.protocol import escape_unprintable
 from ..task import Chat
-from ..tool_calls import ParsedCalls
+from ..tool_calls import ParsedCalls, ToolCall
 from .capacity import Capacity
 from .env_process import EnvProcess
-from .protocol import EnvSpec, Result, ToolRequest
+from .episode_environment import EnvironmentFailed, EpisodeEnvironment
+from .protocol import EnvKind, EnvSpec, MethodRequest, Result, SourceInfo, ToolRequest
 from .sampler import EpisodeSampler
+from .sessions import Sessions
 from .specs import find_env_spec
+from .tools import truncate
+from .trl_environments import empty_prompt, with_observation
 
-T = TypeVar("T")
+
+@dataclass(frozen=True)
+class _Resources:
+    """What all episodes share."""
+
+    settings: Settings
+    processes: Sequence[EnvProcess]
+    capacity: Capacity
+    sessions: Sessions
 
 
 class Environments:
     """Plays the episodes of the sources that have tools or an environment, with a pool of child processes."""
 
     def __init__(self, settings: Settings, loader: CodeLoader, capacity: Capacity) -> None:
-        self._settings = settings
-        self._capacity = capacity
         self._specs: dict[str, EnvSpec] = {}
-        self.digests: list[bytes] = []
-        """For each of its sources, a digest of the code of the tools and the environment."""
+        code_digests = {}
         for name, source_settings in settings.tasks.sources_by_name.items():
             if (found := find_env_spec(source_settings, settings.episodes, loader)) is not None:
-                spec, digest = found
-                self._specs[name] = spec
-                self.digests.append(digest)
+                self._specs[name], code_digests[name] = found
         process_count = settings.episodes.processes if self._specs else 0
         self._processes = [EnvProcess(self._specs, settings.episodes) for _ in range(process_count)]
-        self._episode_counts = Counter[EnvProcess]()
+        self._resources = _Resources(settings, self._processes, capacity, Sessions())
+        self._infos = self._processes[0].describe() if self._processes else {}
+        self.digests = [_with_server_tools(code_digests[name], info) for name, info in self._infos.items()]
+        """For each of its sources, a digest of the tools and the environment."""
         self.sources = frozenset(self._specs)
-        self.rewarding_sources = frozenset(name for name, spec in self._specs.items() if spec.environment)
-        """The names of the sources that have an environment."""
-        self.tools: dict[str, list[dict[str, Any]]] = self._processes[0].start() if self._processes else {}
+        self.rewarding_sources = frozenset(name for name, info in self._infos.items() if info.gives_rewards)
+        """The names of the sources whose environment gives rewards."""
+        self.trl_sources = frozenset(name for name, info in self._infos.items() if info.kind is EnvKind.TRL)
+        """The names of the sources whose environments are TRL's, which reward functions may read."""
+        self.tools = {name: info.schemas for name, info in self._infos.items()}
         """For each of its sources, the tools' schemas."""
 
     async def play(self, sampler: EpisodeSampler) -> Rollout:
         """Play one episode to its end."""
         source = sampler.task.source
-        process = min(self._processes, key=lambda process: self._episode_counts[process])
-        play = _Play(
-            self._settings, self._specs[source], self.tools[source], process, self._capacity, sampler
-        )
-        self._episode_counts[process] += 1
-        try:
-            return await play.run()
-        finally:
-            self._episode_counts[process] -= 1
+        return await _Play(self._resources, self._specs[source], self._infos[source], sampler).run()
 
     async def close(self) -> None:
         """End all the child processes."""
@@ -68,67 +75,72 @@ class Environments:
 
 
 class _Play:
-    """One episode that is being played. Its environment, if it has one, stays in one process."""
+    """One episode that is being played."""
 
     def __init__(
-        self,
-        settings: Settings,
-        spec: EnvSpec,
-        tools: list[dict[str, Any]],
-        process: EnvProcess,
-        capacity: Capacity,
-        sampler: EpisodeSampler,
+        self, resources: _Resources, spec: EnvSpec, info: SourceInfo, sampler: EpisodeSampler
     ) -> None:
-        self._limits = settings.episodes
-        self._stop_strings = settings.sampling.stop
+        self._resources = resources
+        self._limits = resources.settings.episodes
         self._spec = spec
-        self._tools = tools
-        self._process = process
-        self._capacity = capacity
+        self._info = info
         self._sampler = sampler
         self._task = sampler.task
         self._prompts = sampler.prompts
         self._episode = Episode()
         self._turns: list[Rollout] = []
-        self._history: list[tuple[str, str]] = []
-        """The answers that the environment has received, each with its observation."""
+        self._environment: EpisodeEnvironment | None = None
         self._cleanup = AsyncExitStack()
 
     async def run(self) -> Rollout:
         """Sample replies and respond to them, until the episode ends."""
-        prompt: bytes | None = self._sampler.first_prompt
         async with self._cleanup:
-            while prompt is not None:
-                sampled = await self._sampler.sample(prompt)
-                [(turn, reply)] = self._prompts.read_replies(
-                    self._task, [sampled], self._stop_strings, is_first=not self._turns
-                )
-                self._turns.append(turn.up_to_stop)
-                prompt = await self._respond(reply)
-        stopped = self._turns[-1].stopped and self._episode.ending is Ending.FINISHED
+            try:
+                if self._info.kind is EnvKind.TRL:
+                    await self._play_turns(await self._reset_trl_environment())
+                    await self._finish_trl_environment()
+                else:
+                    await self._play_turns(self._sampler.first_prompt)
+            except EnvironmentFailed as failure:
+                self._fail(failure)
+        stopped = self._episode.ending is Ending.FINISHED and self._turns[-1].stopped
         return Rollout(segments=join_turns(self._turns), stopped=stopped, episode=self._episode)
+
+    async def _play_turns(self, prompt: bytes | None) -> None:
+        stop_strings = self._resources.settings.sampling.stop
+        while prompt is not None:
+            sampled = await self._sampler.sample(prompt)
+            [(turn, reply)] = self._prompts.read_replies(
+                self._task, [sampled], stop_strings, is_first=not self._turns
+            )
+            self._turns.append(turn.up_to_stop)
+            prompt = await self._respond(reply)
 
     async def _respond(self, reply: Reply) -> bytes | None:
         """Record the last turn's reply and any response. Return the next prompt, unless the episode ends."""
         is_last_turn = len(self._turns) >= self._limits.max_turns
         reader = self._prompts.reader(self._task)
         answer = reply.answer or ""
-        parsed = reader.calls_in(reply, self._tools) if self._spec.tools else ParsedCalls([], answer)
+        parsed = reader.calls_in(reply, self._info.schemas) if self._info.schemas else ParsedCalls([], answer)
         calls_tools = bool(parsed.calls) or parsed.is_malformed
 
         observations: Chat = []
         reward_messages: Chat = []
         turn_score = 0.0
-        if calls_tools and not is_last_turn:  # In the last turn, nobody would read the results.
-            tool_results = await self._call_tools(parsed, reader.call_format.form)
-            self._record_tool_calls([result for _, result in tool_results])
-            observations = [_message_for_model(name, result) for name, result in tool_results]
-            if not parsed.is_malformed:
-                reward_messages = [_message_for_rewards(name, result) for name, result in tool_results]
-        elif self._spec.environment and not calls_tools:
-            result = await self._step(answer)
-            turn_score = result.reward
-            observations = reward_messages = [{"role": "user", "content": result.text}]
+        try:
+            if calls_tools and not is_last_turn:  # In the last turn, nobody would read the results.
+                tool_results = await self._call_tools(parsed, reader.call_format.form)
+                self._record_tool_calls([result for _, result in tool_results])
+                observations = [_message_for_model(name, result) for name, result in tool_results]
+                if not parsed.is_malformed:
+                    reward_messages = [_message_for_rewards(name, result) for name, result in tool_results]
+            elif self._info.kind is EnvKind.STEPS and not calls_tools:
+                result = await (await self._own_environment()).step(answer)
+                turn_score = result.reward or 0.0
+                observations = reward_messages = [{"role": "user", "content": result.text}]
+                self._update(ending=Ending.FINISHED if result.is_done else None)
+        except EnvironmentFailed as failure:
+            self._fail(failure)
 
         next_prompt = None
         if self._episode.ending is not None:
@@ -144,9 +156,9 @@ class _Play:
             observations = reward_messages = []
 
         episode = self._episode
-        if self._spec.tools:
+        if self._info.schemas:
             self._update(messages=(*episode.messages, reader.as_message(reply, parsed), *reward_messages))
-        if self._spec.environment:
+        if self._info.kind is EnvKind.STEPS:
             turn_scores = (*episode.turn_scores, turn_score)
             self._update(turn_scores=turn_scores, score=sum(turn_scores))
         self._update(
@@ -157,29 +169,50 @@ class _Play:
         )
         return next_prompt
 
-    async def _step(self, answer: str) -> Result:
-        """Step the environment, and end the episode if that was its last step or failed."""
-        if not self._history:
-            await self._cleanup.enter_async_context(self._capacity.place(self._sampler.together))
-            self._cleanup.push_async_callback(self._close_environment)
+    async def _own_environment(self) -> EpisodeEnvironment:
+        """Return the episode's environment. The first call waits for a place."""
+        if self._environment is None:
+            assert self._spec.environment and self._info.kind
+            resources = self._resources
+            await self._cleanup.enter_async_context(resources.capacity.place(self._sampler.together))
+            self._environment = EpisodeEnvironment(
+                self._spec.environment.use,
+                self._info.kind,
+                self._task,
+                resources.processes,
+                resources.sessions,
+            )
+            self._cleanup.push_async_callback(self._environment.close)
+        return self._environment
 
-        def step() -> Result:
-            result = self._process.step(self._task, self._sampler.index, self._history, answer)
-            self._history.append((answer, result.text))  # Here, since the episode may have been cancelled.
-            return result
+    async def _reset_trl_environment(self) -> bytes:
+        """Open the environment, and return the first prompt, which ends with what `reset` returned."""
+        environment = await self._own_environment()
+        observation = await environment.reset()
+        if not observation:
+            return self._sampler.first_prompt
+        prompt = empty_prompt() if self._spec.makes_tasks else self._task.prompt
+        self._task = replace(self._task, prompt=with_observation(prompt, observation))
+        try:
+            return pack_ids(self._prompts.encode(self._task))
+        except NodeError as error:
+            raise EnvironmentFailed(
+                f"{environment.name} added to the prompt of {error}".rstrip(".")
+            ) from None
 
-        result = await self._in_process(step)
-        if result.has_failed:
-            self._update(ending=Ending.ENVIRONMENT_FAILED, failure=escape_unprintable(result.text))
-        elif result.is_done:
-            self._update(ending=Ending.FINISHED)
-        return result
-
-    async def _close_environment(self) -> None:
-        def release() -> None:
-            self._process.release(self._task, self._sampler.index, [answer for answer, _ in self._history])
-
-        await asyncio.shield(self._in_process(release))
+    async def _finish_trl_environment(self) -> None:
+        """Get the environment's own reward, and a copy of it if a reward function could read one."""
+        rewards = (
+            reward for reward in self._resources.settings.rewards if reward.applies_to(self._task.source)
+        )
+        wants_copy = any(not reward.use.startswith("builtin:") for reward in rewards)
+        if self._episode.failure or not (wants_copy or self._info.gives_rewards):
+            return
+        result = await (await self._own_environment()).finish(wants_copy)
+        self._update(score=result.reward)
+        if result.state is not None:
+            assert self._spec.environment
+            self._update(environment=EnvironmentCopy(self._task.prompt, self._spec.environment, result.state))
 
     async def _call_tools(self, parsed: ParsedCalls, call_syntax: str) -> list[tuple[str, Result]]:
         """Run the tool calls of one reply, and return each one's tool name and result."""
@@ -188,12 +221,29 @@ class _Play:
         seed = derive(self._task.origin, self._sampler.index, 2 * len(self._turns))
         tool_results = []
         for index, call in enumerate(parsed.calls):
-            request = ToolRequest(self._task.source, call.name, call.arguments, derive(seed, index))
-            result = await self._in_process(self._process.call_tool, request)
-            tool_results.append((call.name if call.name.isidentifier() else "unknown", result))
+            result = await self._call_tool(call, derive(seed, index))
+            is_plain_name = call.name.isidentifier() or call.name in self._info.servers
+            tool_results.append((call.name if is_plain_name else "unknown", result))
             if result.has_failed and self._limits.on_tool_failure == "end":
                 break
         return tool_results
+
+    async def _call_tool(self, call: ToolCall, seed: bytes) -> Result:
+        """Call a method of the environment, or else any other tool in the process that is least busy."""
+        if call.name in self._info.methods:
+            environment = await self._own_environment()
+            return await environment.call_method(MethodRequest(call.name, call.arguments, seed))
+        names = [schema["function"]["name"] for schema in self._info.schemas]
+        if call.name not in names:
+            text = truncate(
+                f"there is no such tool. There are: {', '.join(names)}", self._limits.max_observation
+            )
+            return Result(text, has_failed=True, for_rewards=f"Tool {call.name} not found.")
+        server = self._info.servers.get(call.name)
+        process = min(self._resources.processes, key=lambda process: process.load)
+        return await process.call_tool(
+            ToolRequest(self._task.source, call.name, call.arguments, seed, server)
+        )
 
     def _record_tool_calls(self, results: Sequence[Result]) -> None:
         """Add tool calls to the episode's counts, and end it if one failed and the settings say so."""
@@ -216,8 +266,14 @@ class _Play:
     def _update(self, **fields: Any) -> None:
         self._episode = self._episode.model_copy(update=fields)
 
-    def _in_process(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._process.executor, function, *arguments)
+    def _fail(self, failure: EnvironmentFailed) -> None:
+        self._update(ending=Ending.ENVIRONMENT_FAILED, failure=escape_unprintable(str(failure)))
+
+
+def _with_server_tools(code_digest: bytes, info: SourceInfo) -> bytes:
+    """Add the schemas of any MCP servers' tools to a source's digest, in place of their code."""
+    schemas = [schema for schema in info.schemas if schema["function"]["name"] in info.servers]
+    return derive(code_digest, json.dumps(schemas, sort_keys=True)) if schemas else code_digest
 
 
 def _message_for_model(tool: str, result: Result) -> dict[str, Any]:

@@ -28,9 +28,13 @@ def describe_for_model(error: BaseException, known: str) -> str:
     lines = str(error).strip().splitlines()
     if not lines:
         return name
+    return f"{name}: {redact_and_shorten(lines[0], known)}"
+
+
+def redact_and_shorten(message: str, known: str) -> str:
+    """Return the start of an error's message, redacted as by `redact`."""
     # Redact it before shortening it, which could split a key.
-    message = redact(lines[0][:_MAX_SCANNED_CHARACTERS], known)
-    return f"{name}: {message[:_MAX_SHOWN_CHARACTERS]}"
+    return redact(message[:_MAX_SCANNED_CHARACTERS], known)[:_MAX_SHOWN_CHARACTERS]
 
 
 def redact(text: str, known: str) -> str:

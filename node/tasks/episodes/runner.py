@@ -13,6 +13,7 @@ from ...config.user_code import CodeLoader
 from ...records import Job, Rollout
 from ..prompts import Prompts
 from ..task import Task
+from .agents.pool import Agents
 from .capacity import Capacity
 from .environments import Environments
 from .sampler import EpisodeSampler, GroupSampler, JobRequest
@@ -52,12 +53,15 @@ class EpisodeRunner:
             on_failure.callback(self.close)
             environments = Environments(settings, loader, capacity)
             self._players.append(environments)
+            self.agents = Agents(settings, loader, capacity, self.warnings.append)
+            self._players.append(self.agents)
             on_failure.pop_all()
         self._player_of = {source: player for player in self._players for source in player.sources}
         self.sources = frozenset(self._player_of)
         """The names of the sources whose tasks are episodes."""
-        self.rewarding_sources = environments.rewarding_sources
+        self.rewarding_sources = environments.rewarding_sources | self.agents.sources
         """The names of the sources whose environment or agent may give rewards."""
+        self.trl_sources = environments.trl_sources
         self.digests = [digest for player in self._players for digest in player.digests]
         self.tools = {source: environments.tools.get(source, []) for source in self._player_of}
         """For each source of episodes, the schemas of its own tools."""

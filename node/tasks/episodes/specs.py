@@ -6,12 +6,14 @@ from typing import Any
 from ....swarm.wire import derive
 from ...config.import_ref import ImportRef
 from ...config.settings import SourceSettings
-from ...config.user_code import CodeLoader
+from ...config.user_code import CodeLoader, LoadedCode
 from ...errors import NodeError
 from ...recipe import Episodes
 from ..code_ref import CodeRef, pickle_function
+from . import mcp_servers, text_arena
 from .environment import is_environment
-from .protocol import EnvSpec
+from .protocol import EnvSpec, McpServer
+from .trl_environments import is_trl_source
 
 _BUILTIN_TOOLS = {
     "builtin:calculator": "calculator",
@@ -37,7 +39,7 @@ def find_env_spec(
         )
     environment = None
     if makes_tasks:
-        environment, digest = find_code(settings.source, settings.source_options, loader)
+        environment, digest = _find_source(settings.source, settings.source_options, loader)
         digests.append(digest)
     elif settings.environment:
         options = settings.options.get("environment", {})
@@ -60,12 +62,38 @@ def find_code(use: str, options: dict[str, Any], loader: CodeLoader) -> tuple[Co
     return CodeRef(use, import_ref, options), digest
 
 
+def find_game(source: str, options: dict[str, Any], loader: CodeLoader) -> tuple[CodeRef, LoadedCode]:
+    """Return the environment of the source "textarena:ID", for a child process and for this one."""
+    game_class = text_arena.TextArenaGame
+    import_ref = ImportRef(game_class.__module__, game_class.__name__, loader.folder.absolute())
+    arguments = {"game": source.removeprefix(text_arena.PREFIX), "options": options}
+    digest = derive(source, text_arena.installed_version())
+    return CodeRef(source, import_ref, arguments), LoadedCode(source, game_class, digest)
+
+
+def can_be_source(value: Any) -> bool:
+    """Return whether `value` is an environment's class, of either kind, whose `reset` can make tasks."""
+    return is_environment(value) or is_trl_source(value)
+
+
 def _names_an_environment(source: str, loader: CodeLoader) -> bool:
+    if source.startswith(text_arena.PREFIX):
+        return True
     is_code = source.rpartition(":")[0].endswith(".py") or inspect.isclass(loader.given.get(source))
-    return is_code and is_environment(loader.load(source).value)
+    return is_code and can_be_source(loader.load(source).value)
 
 
-def _find_tool(use: str, limits: Episodes, loader: CodeLoader) -> tuple[CodeRef, bytes]:
+def _find_source(source: str, options: dict[str, Any], loader: CodeLoader) -> tuple[CodeRef, bytes]:
+    if not source.startswith(text_arena.PREFIX):
+        return find_code(source, options, loader)
+    code_ref, code = find_game(source, options, loader)
+    return code_ref, code.digest
+
+
+def _find_tool(use: str, limits: Episodes, loader: CodeLoader) -> tuple[CodeRef | McpServer, bytes]:
+    if use.startswith(mcp_servers.PREFIX):
+        # Its address may differ between trainers, and hold a secret. Its tools are hashed once listed.
+        return mcp_servers.parse_server(use, loader.folder.absolute(), limits.timeout), derive("mcp")
     if use in _BUILTIN_TOOLS:
         import_ref = ImportRef(f"{__package__}.builtin_tools", _BUILTIN_TOOLS[use], loader.folder.absolute())
         options = {}
@@ -75,6 +103,6 @@ def _find_tool(use: str, limits: Episodes, loader: CodeLoader) -> tuple[CodeRef,
     if use not in loader.given and (use.startswith("builtin:") or ":" not in use):
         raise NodeError(
             f'tasks.tools: "{use}" is neither a function, as "tools.py:search", nor one of: '
-            f"{', '.join(_BUILTIN_TOOLS)}."
+            f"{', '.join(_BUILTIN_TOOLS)}, mcp:URL, mcp:COMMAND."
         )
     return find_code(use, {}, loader)

@@ -14,14 +14,15 @@ from .protocol import ToolError
 from .redaction import redact
 
 _DOCSTRING_SECTION = re.compile(r"^\s*(Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
+_ELLIPSIS = " … "
 
 
 class Tool:
     """A function that the model can call, with a JSON `schema` made from its type hints and docstring."""
 
-    def __init__(self, use: str, function: Callable[..., Any]) -> None:
+    def __init__(self, use: str, function: Callable[..., Any], name: str | None = None) -> None:
         inner = function.func if isinstance(function, functools.partial) else function
-        self.name = getattr(inner, "__name__", "")
+        self.name = name or getattr(inner, "__name__", "")
         self._function = function
         if inspect.isclass(inner) or not self.name.isidentifier():
             raise NodeError(f"The tool {use} is not a function with a name. Write it with def.")
@@ -48,6 +49,10 @@ class Tool:
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         """Validate the model's arguments and call the function. Raises ToolError if they are invalid."""
+        return self._function(**self.validate(arguments))
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Convert the model's arguments to the function's types. Raises ToolError if they are invalid."""
         try:
             checked = self._argument_model.model_validate(arguments)
         except ValidationError as error:
@@ -56,9 +61,16 @@ class Tool:
             )
             raise ToolError(redact("; ".join(problems), known=f"{self.schema} {arguments}")) from None
         fields = self._argument_model.model_fields
-        return self._function(
-            **{fields[key].alias or key: getattr(checked, key) for key in checked.model_fields_set}
-        )
+        return {fields[key].alias or key: getattr(checked, key) for key in checked.model_fields_set}
+
+
+def truncate(text: str, limit: int) -> str:
+    """Cut the middle out of a text that is too long for an observation."""
+    if len(text) > limit:
+        half = (limit - len(_ELLIPSIS)) // 2
+        text = f"{text[:half]}{_ELLIPSIS}{text[-half:]}"
+    # JSON can spell a lone surrogate, which a tokenizer would refuse.
+    return text.encode(errors="replace").decode()
 
 
 def result_for_model(result: Any) -> str:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from ...config.import_ref import format_error_line
 from ...errors import NodeError, describe_error
 from ..code_ref import CodeRef
+from ..environment_copy import LazyEnvironments
 from .protocol import (
     COMPLETION_ARGUMENTS,
     MODEL_REWARDS,
@@ -102,9 +103,7 @@ class RewardFunction:
 
     async def _call_as_trl(self, call: RewardCall, logs: "_RewardLogs") -> Any:
         """Call the function once, with each column repeated for each completion."""
-        prompt = call.prompt
-        if self._wants_chat and isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
+        prompt = self._as_wanted(call.prompt)
         single_replies = [[{"role": "assistant", "content": text}] for text in call.texts]
         completions = (
             call.texts if isinstance(prompt, str) else copy.deepcopy(call.messages or single_replies)
@@ -124,6 +123,15 @@ class RewardFunction:
         }
         if "dialogues" in self._parameters:
             arguments["dialogues"] = copy.deepcopy(call.dialogues or single_replies)
+        if call.environments is not None:
+            # A function that would only get them through **kwargs most likely never reads them.
+            environments = LazyEnvironments(call.environments)
+            is_named = "environments" in self._parameters
+            arguments["environments"] = list(environments) if is_named else environments
+            arguments["prompts"] = [
+                copy.deepcopy(self._as_wanted(played.prompt) if played else prompt)
+                for played in call.environments
+            ]
         if "final_answers" in self._parameters:
             arguments["final_answers"] = [answer.text for answer in call.answers]
         return await self._invoke(arguments)
@@ -176,6 +184,12 @@ class RewardFunction:
         """Return the task's columns, with None for a required one that it lacks. `prompt` must be named."""
         row = dict.fromkeys(self.info.required_columns) | call.columns
         return {name: value for name, value in row.items() if name != "prompt" or name in self._parameters}
+
+    def _as_wanted(self, prompt: Any) -> Any:
+        """Return a prompt as it is, or as a chat if the function is annotated to take chats."""
+        return (
+            [{"role": "user", "content": prompt}] if self._wants_chat and isinstance(prompt, str) else prompt
+        )
 
     def _accepts(self, name: str) -> bool:
         return self._has_kwargs or name in self._parameters
@@ -291,7 +305,7 @@ def _is_reward(function: Any) -> bool:
     """Return whether a function takes completions. If it does not, it is a factory of rewards."""
     signature = _read_signature(function)
     return signature.has_kwargs or any(
-        name in signature.named for name in (*COMPLETION_ARGUMENTS, "solution_str")
+        name in signature.named for name in (*COMPLETION_ARGUMENTS, "environments", "solution_str")
     )
 
 

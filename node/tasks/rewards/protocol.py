@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Self
 
 from ...reasoning import THINK, Reasoning
+from ..environment_copy import EnvironmentCopy
 
 COMPLETION_ARGUMENTS = (
     "prompts",
@@ -59,6 +60,8 @@ class RewardCall:
     """For episodes, each one's messages after the prompt. Its text is then its last reply."""
     messages: list[list[dict[str, Any]]] | None = None
     """For episodes with tools, those messages in TRL's format."""
+    environments: list[EnvironmentCopy | None] | None = None
+    """For episodes with TRL's environments, each one's final state. None for one that failed."""
 
 
 class NoScore(float):

@@ -34,7 +34,7 @@ _SHORTCUT_SECONDS = 0.005
 """A call that is quicker than this has not waited for anything that could be down."""
 _UNTRIED = Outcome([])
 """Stands for the outcome of a call that was skipped after too many stalls."""
-_PER_COMPLETION_FIELDS = ("texts", "ids", "stopped", "answers", "dialogues", "messages")
+_PER_COMPLETION_FIELDS = ("texts", "ids", "stopped", "answers", "dialogues", "messages", "environments")
 
 
 class _TimedCall(NamedTuple):

@@ -11,6 +11,7 @@ from ...config.user_code import CodeLoader
 from ...errors import NodeError
 from ...recipe import SINGLE_SOURCE, Fingerprint
 from ...records import Episode
+from ..environment_copy import EnvironmentCopy
 from ..task import Chat, Task
 from .protocol import COMPLETION_ARGUMENTS, FinalAnswer, Outage, Outcome, RewardCall, with_final_answer
 from .registry import RowCheck, check_ground_truth, find_reward
@@ -38,6 +39,8 @@ class Replies:
     """For episodes with tools, their messages as TRL gives them to rewards."""
     answers: list[FinalAnswer] | None = None
     """What follows each one's reasoning. If None, the whole text is the answer."""
+    environments: list[EnvironmentCopy | None] | None = None
+    """For episodes with TRL's environments, each one's final state. None for one that failed."""
 
     def transcript(self, index: int) -> str:
         """Return a completion for display, or an episode with each observation on a line of its own."""
@@ -113,7 +116,9 @@ class Scorer:
             Fingerprint(name=Path(reward.use).name, digest=reward.digest) for reward in self._rewards
         )
 
-    def check(self, tasks: Iterable[Task], source: str = SINGLE_SOURCE) -> None:
+    def check(
+        self, tasks: Iterable[Task], source: str = SINGLE_SOURCE, has_environments: bool = False
+    ) -> None:
         """Raise NodeError if a function needs something that a source's tasks lack. It reads them once."""
         row_checks: list[tuple[str, RowCheck]] = []
         missing: dict[str, str] = {}  # The columns that no task has had yet, and a function that needs each.
@@ -124,6 +129,8 @@ class Scorer:
             if check_row is not None:
                 row_checks.append((reward.use, check_row))
             missing |= dict.fromkeys(info.required_columns, reward.use)
+        if has_environments:
+            missing.pop("environments", None)
         if not row_checks and not missing:
             return
         available: list[str] = []
@@ -242,6 +249,7 @@ def _make_call(group: Replies, progress: TrainingProgress) -> RewardCall:
         steps=progress.steps,
         dialogues=group.dialogues,
         messages=group.messages,
+        environments=group.environments,
     )
 
 
@@ -261,6 +269,8 @@ def _make_labels(uses: Sequence[str]) -> tuple[str, ...]:
 
 def _missing_column_error(use: str, column: str, source: str, available: Sequence[str]) -> NodeError:
     remedy = " Name the column that holds it with tasks.answer." if column == "answer" else ""
+    if column == "environments":
+        remedy = " Only a tasks.environment that is written for TRL's environment_factory gives it."
     if source != SINGLE_SOURCE:
         remedy += f' If it is not for the source "{source}", list those that it is for as its `sources`.'
     return NodeError(

@@ -17,7 +17,8 @@ from ...errors import NodeError
 from ...recipe import SINGLE_SOURCE
 from ...records import Slot
 from ..column_mapping import ColumnMapping
-from ..episodes.specs import find_code
+from ..episodes import text_arena
+from ..episodes.specs import find_code, find_game
 from ..formats.files import read_file
 from ..formats.hub import read_hub
 from ..formats.objects import read_generator, read_given
@@ -152,6 +153,9 @@ def _open_data(
         return RowStore(name, read_hub(name, loader.folder, options, splits), mapping)
     if name.startswith("gym:"):
         return Gym(name, options)
+    if name.startswith(text_arena.PREFIX):
+        code_ref, code = find_game(name, options, loader)
+        return SeededGenerator(name, code, code_ref, process, mapping)
     if name == arithmetic.NAME:
         if options:
             raise NodeError(f"{name} has no options. Remove tasks.options.")
@@ -162,6 +166,6 @@ def _open_data(
     if (":" in name and not path.exists()) or path.suffix == ".py":
         raise NodeError(
             f'tasks.{setting}: "{name}" is not a file of tasks, nor "hf:NAME", "gym:NAME", '
-            f'"FILE.py:FUNCTION" or "{arithmetic.NAME}".'
+            f'"textarena:ID", "FILE.py:FUNCTION" or "{arithmetic.NAME}".'
         )
     return RowStore(path.name, read_file(path, options, mapping), mapping)

@@ -14,7 +14,8 @@ from ...errors import NodeError
 from ..code_ref import CodeRef
 from ..column_mapping import ColumnMapping
 from ..columns import BadRow
-from ..episodes.environment import is_environment
+from ..episodes.specs import can_be_source
+from ..episodes.trl_environments import is_trl_source
 from .generated import BadSeed, TaskGenerator
 from .generator_process import TaskGenerationError, TaskGeneratorProcess
 
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 def takes_a_seed(code: LoadedCode, options: dict[str, Any]) -> bool:
     """Return whether the owner's code makes one task for each seed. If not, it gives all its rows at once."""
-    if is_environment(code.value):
+    if can_be_source(code.value):
         return True
     return _requires(code.value, "seed") and "seed" not in options
 
@@ -66,7 +67,7 @@ class SeededGenerator(TaskGenerator):
 
     def __post_init__(self) -> None:
         self.digest = self.code.digest
-        self.is_environment = is_environment(self.code.value)
+        self.is_environment = can_be_source(self.code.value)
 
     def for_training(self, seed: int, position: int) -> Iterator[dict[str, Any]]:
         failures = 0
@@ -107,12 +108,18 @@ class SeededGenerator(TaskGenerator):
         if len(self.checked_seeds) < _REPEATABILITY_CHECKS:
             self.checked_seeds.add((seed, self.level))
             if self._comparable(row) != self._comparable(self._call_code(seed)):
-                raise NodeError(
-                    f"{self.name} gave two different tasks for the seed {seed}, so each start would have "
-                    "different tasks. Give the seed to any generator that it creates, as in "
-                    "numpy.random.default_rng(seed), and keep no state between calls."
-                )
+                self._report_unrepeatable(seed)
         return row
+
+    def _report_unrepeatable(self, seed: int) -> None:
+        """Raise NodeError. TRL's environments only get a warning, since each episode has its own prompt."""
+        problem = f"{self.name} gave two different tasks for the seed {seed}"
+        if not is_trl_source(self.code.value):
+            raise NodeError(
+                f"{problem}, so each start would have different tasks. Give the seed to any generator that "
+                "it creates, as in numpy.random.default_rng(seed), and keep no state between calls."
+            )
+        log.warning("%s. So a group's episodes get different tasks, and no task is held out.", problem)
 
     def _comparable(self, row: dict[str, Any]) -> object:
         """Return a row's prompt and any plain answer. Other values may not be equal to their copies."""

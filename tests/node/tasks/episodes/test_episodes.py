@@ -281,7 +281,8 @@ def test_a_task_is_made_as_it_is_played_whatever_its_columns_and_the_order_of_a_
 def test_a_seed_that_makes_no_task_is_passed_over(tmp_path, caplog, fault, cause):
     def make(seed):
         if (once := tmp_path / "once").exists():
-            once.unlink()
+            once.rename(tmp_path / str(seed))
+        if (tmp_path / str(seed)).exists():
             fault()
         return f"Say {seed}."
 

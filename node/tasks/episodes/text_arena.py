@@ -1,0 +1,116 @@
+"""The source "textarena:ID": one of TextArena's games for one player, as an environment."""
+
+import difflib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, NoReturn
+from unittest import mock
+
+from ...errors import NodeError, describe_error
+from ...extras import how_to_install
+from .environment import UnusableEnvironment
+
+PREFIX = "textarena:"
+
+
+def installed_version() -> str:
+    """Return TextArena's version, without importing it. Raises NodeError if it is not installed."""
+    try:
+        return version("textarena")
+    except PackageNotFoundError:
+        raise NodeError(f"TextArena's games need textarena. {how_to_install('textarena')}") from None
+
+
+class TextArenaGame:
+    """One game. An observation holds only what is new, since the model's context has all that came before."""
+
+    def __init__(self, game: str, options: dict[str, Any]) -> None:
+        """Create the game. Raises UnusableEnvironment if it cannot be played here."""
+        import textarena
+        from textarena.envs.registration import ENV_REGISTRY
+
+        self._name = f"{PREFIX}{game}"
+        if game not in ENV_REGISTRY:
+            closest = ", ".join(difflib.get_close_matches(game, ENV_REGISTRY, cutoff=0))
+            raise UnusableEnvironment(
+                f"{self._name} is not one of TextArena's games. The closest: {closest}."
+            )
+        self._nltk_packages: list[str] = []
+        try:
+            with self._offline():
+                self._game = textarena.make(game, **options)
+        except (ImportError, TypeError, ValueError, AssertionError) as error:
+            remedy = " Check tasks.options." if options else ""
+            raise UnusableEnvironment(
+                f"{self._name} cannot be made ({describe_error(error)}).{remedy}"
+            ) from None
+        # The wrappers format the actions, which we want, and repeat all earlier messages, which we do not.
+        self._unwrapped = self._game
+        while isinstance(self._unwrapped, textarena.Wrapper):
+            self._unwrapped = self._unwrapped.env
+
+    def reset(self, seed: int) -> str:
+        """Start the game, and return its rules and its opening."""
+        try:
+            with self._offline():
+                self._game.reset(num_players=1, seed=seed)
+        except (AssertionError, ValueError) as error:
+            if self._has_one_player():
+                raise
+            raise self._needs_more_players(describe_error(error)) from None
+        if self._unwrapped.state.num_players != 1:
+            raise self._needs_more_players(f"it has {self._unwrapped.state.num_players}")
+        return self._new_messages()
+
+    def step(self, reply: str) -> tuple[str, float, bool]:
+        """Make a move. The reward comes at the end of the game."""
+        is_done, _ = self._game.step(reply)
+        if not is_done:
+            return self._new_messages(), 0.0, False
+        rewards, _ = self._game.close()
+        return "", rewards[0], True
+
+    def _new_messages(self) -> str:
+        from textarena import ObservationType
+
+        _, messages = self._unwrapped.get_observation()
+        return "\n".join(text for _, text, kind in messages if kind is not ObservationType.PLAYER_ACTION)
+
+    def _has_one_player(self) -> bool:
+        """Return whether the game has accepted one player, which it has if it made its state."""
+        return getattr(getattr(self._unwrapped, "state", None), "num_players", None) == 1
+
+    def _needs_more_players(self, cause: str) -> UnusableEnvironment:
+        return UnusableEnvironment(
+            f"{self._name} does not start with one player ({cause}). Choose a game for one, or write an "
+            "environment that plays the opponents."
+        )
+
+    @contextmanager
+    def _offline(self) -> Iterator[None]:
+        """Within the block, keep the game from downloading nltk's data and from connecting to a model."""
+        try:
+            with (
+                mock.patch("nltk.download", self._note_download),
+                mock.patch("textarena.agents.OpenRouterAgent", self._refuse_outside_model),
+            ):
+                yield
+        except LookupError as error:
+            if type(error) is not LookupError:  # nltk raises no subclass.
+                raise
+            packages = " ".join(dict.fromkeys(self._nltk_packages or ["words"]))
+            raise UnusableEnvironment(
+                f"{self._name} needs nltk's data, which rollswarm does not download. "
+                f"Run: {sys.executable} -m nltk.downloader {packages}"
+            ) from None
+
+    def _note_download(self, packages: str | list[str], *_: Any, **__: Any) -> None:
+        self._nltk_packages += [packages] if isinstance(packages, str) else packages
+
+    def _refuse_outside_model(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnusableEnvironment(
+            f"{self._name} sends the game to a model at OpenRouter, so it can be neither kept on this "
+            "machine nor replayed. Choose another game."
+        )
