@@ -13,6 +13,7 @@
 | `evaluation` | scores both sides' checkpoints in the same way |
 | `timing_reward` | has rewards that leave no group, or half of them, with zero variance |
 | `evaluating` | measures how much evaluation beside training slows the steps down |
+| `turns` | compares the bytes and the trainer's CPU time of episodes of 2 and of 20 turns |
 | `generation` | compares the engine with transformers' `generate` |
 | `pipeline` | measures throughput with many workers, and with slow ones |
 | `proving` | measures what proofs add to generation |

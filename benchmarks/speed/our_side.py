@@ -50,7 +50,7 @@ def train(job, evaluator=None, program=VERIFYING):
     with tempfile.TemporaryDirectory() as scratch, Nodes(Path(scratch), echo=False) as nodes:
         run_file, home = job.write(nodes.folder), nodes.folder / "trainer"
         launched = time.monotonic()
-        readings, peak = _watch(nodes.train(run_file, home, workers=1, online=True, program=program), home)
+        readings, peak = watch(nodes.train(run_file, home, workers=1, online=True, program=program), home)
         first, last, steps = readings[0], readings[-1], metrics(home)[1:]
         laps = [
             Lap(after.clock - before.clock, after.everyone - before.everyone, step["tokens"])
@@ -70,7 +70,7 @@ def train(job, evaluator=None, program=VERIFYING):
         )
 
 
-def _watch(node, home):
+def watch(node, home):
     """A reading as the first step begins and as each is committed, and the trainer's peak memory."""
     trainer, worker, readings, peak = psutil.Process(node.process.pid), None, [], 0
     worker_log, lines = Folder(home / "workers" / "1").log, Folder(home).metrics

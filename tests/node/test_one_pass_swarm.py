@@ -18,6 +18,7 @@ from rollswarm.node.optim.updater import Updater
 from rollswarm.node.records import Ban, OrderKind
 from rollswarm.node.report.activity import Phase
 from rollswarm.node.rollouts import reputation
+from rollswarm.node.tasks.episodes import sampler
 from rollswarm.node.tasks.rewards import runner
 from rollswarm.node.tasks.rewards.protocol import Outage
 from rollswarm.node.tasks.suite import TaskSuite
@@ -52,7 +53,7 @@ def passes(monkeypatch):
         monkeypatch.setattr(owner, name, wrapped)
 
     def counted(*arguments):
-        counts.update(("passes", step) for step in steps)
+        counts.update(("passes", step) for step in steps[-1:])  # A turn may interrupt a backward pass.
         return run_pack(*arguments)
 
     during(Verifier, "_check_proofs", lambda answer: answer.record.lease.slot.step)
@@ -169,10 +170,26 @@ async def test_a_slow_reward_gets_every_group_even_with_no_room_for_their_graphs
 
 
 @pytest.mark.slow
-async def test_an_episodes_turns_take_one_forward_pass_each(swarm, tmp_path, model_folder, passes):
+async def test_an_episodes_turns_take_one_forward_pass_each(
+    swarm, tmp_path, model_folder, passes, monkeypatch
+):
+    monkeypatch.setattr(sampler, "LINGER_SECONDS", PATIENCE)
     run_file = write_game(tmp_path / "run", model_folder, training={"steps": STEPS}, eval={"tasks": 0})
     home = await run_to_the_end(swarm, run_file)
     assert passes["passes", STEPS] == passes["answers", STEPS] > GROUPS
+    assert_one_machines_policy(home, run_file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("off_policy", ["delayed", "corrected"])
+async def test_episodes_that_advance_apart_leave_one_machines_policy(
+    swarm, tmp_path, model_folder, monkeypatch, off_policy
+):
+    tables = {"training": {"off_policy": off_policy}, "loss": {"advantages": "turn"}}
+    run_file = write_game(tmp_path / "run", model_folder, **tables)
+    with monkeypatch.context() as patched:
+        patched.setattr(sampler, "MAX_GROUP_SIZE", 3)  # No job holds a whole group of four.
+        home = await run_to_the_end(swarm, run_file)
     assert_one_machines_policy(home, run_file)
 
 
