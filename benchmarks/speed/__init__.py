@@ -13,7 +13,8 @@
 | `evaluation` | scores both sides' checkpoints in the same way |
 | `timing_reward` | has rewards that leave no group, or half of them, with zero variance |
 | `evaluating` | measures how much evaluation beside training slows the steps down |
-| `turns` | compares the bytes and the trainer's CPU time of episodes of 2 and of 20 turns |
+| `episodes` | compares the bytes and the trainer's CPU time of episodes of 2 and of 20 turns |
+| `turns` | measures what caching keys and values saves a worker and the verifier in an episode |
 | `generation` | compares the engine with transformers' `generate` |
 | `pipeline` | measures throughput with many workers, and with slow ones |
 | `proving` | measures what proofs add to generation |

@@ -162,7 +162,7 @@ class Overview(Panel):
     sources: list[SourceRow]
     """Empty if the run has a single source without difficulty levels."""
     has_episodes: bool
-    """Whether a recent step had multi-turn episodes. If so, `accepted` counts each turn of a group."""
+    """Whether a recent step had multi-turn episodes. If so, `accepted` counts each lease of a group."""
 
 
 # Metrics over time.
@@ -486,7 +486,7 @@ class Transcript(Panel):
     prompt: str
     samples: list[Sample]
     turns: list[TurnRow]
-    """The turns, if the rollouts are episodes."""
+    """The leases, if the rollouts are episodes."""
     verdict: str
     """`accepted`, `unverified` for a shared group that was taken unchecked, or why it was rejected."""
     is_shared: bool = False

@@ -258,5 +258,5 @@ def _eval_settings(recipe: Recipe) -> object:
         [reward.digest for reward in recipe.rewards],
         recipe.eval.tasks,
         (sampling.temperature, sampling.max_tokens, sampling.stop),
-        recipe.episodes.model_dump(exclude={"processes"}),
+        recipe.episodes.model_dump(exclude={"processes", "max_concurrent"}),
     )

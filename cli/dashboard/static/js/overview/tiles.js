@@ -28,8 +28,8 @@ export function metricTiles(run) {
 }
 
 function jointRunTiles(run) {
-  // A lease covers one turn of a group of episodes, so that is what the ledger counts.
-  const unit = run.has_episodes ? "Turns" : "Groups";
+  // A group of episodes takes many leases, and the ledger counts those.
+  const unit = run.has_episodes ? "Leases" : "Groups";
   return [
     tile(
       "workers",

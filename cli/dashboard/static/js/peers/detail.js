@@ -84,7 +84,7 @@ function banEvidence(peer) {
       h(
         "summary",
         `Step ${formatCount(group.step)}, group ${group.index}`,
-        group.turns.map(({ turn }) => `, turn ${turn + 1}`),
+        group.turns.map(({ turn }) => `, lease ${turn + 1}`),
       ),
       transcriptView(group),
     );
