@@ -55,6 +55,11 @@ class ImportRef:
         raise NodeError(f'{self.location} has no function "{self.name}" (it has: {available}).')
 
 
+def forget_files() -> None:
+    """Have each of the owner's files run again when it is next loaded."""
+    _run_file.cache_clear()
+
+
 def format_error_line(error: BaseException, use: str) -> str:
     """Return ", at line N" if an error passed through the file that `use` names, or an empty text."""
     file = Path(use.rpartition(":")[0] or use).name

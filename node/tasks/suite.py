@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...swarm.wire import derive
-from ..config.settings import SINGLE_TURN_ONLY, LossSettings, Settings
+from ..config.settings import SINGLE_TURN_ONLY, LossSettings, Settings, SourceSettings
 from ..config.user_code import CodeLoader, LoadedCode
 from ..errors import NodeError
 from ..recipe import MAX_GROUP_TOKENS, SINGLE_SOURCE, Fingerprint, Loss, Recipe, SourceSpec, Verification
 from ..records import Rollout
+from .episodes.agents import openenv_server, verifiers_options
 from .episodes.runner import EpisodeRunner
 from .prompts import Prompts
 from .rewards.protocol import FinalAnswer
@@ -88,6 +89,7 @@ class TaskSuite:
                     )
                 if not is_already_checked:
                     scorer.check(part.listed, name, has_environments=name in episode_runner.trl_sources)
+                episode_runner.agents.check(part.listed, name)
             stack.pop_all()
         return cls(settings, loader, source, scorer, episode_runner, loss_function)
 
@@ -128,10 +130,7 @@ class TaskSuite:
         """Build the recipe, a run's replicated settings, that this suite stands for."""
         settings = self.settings
         sources = settings.tasks.sources_by_name.values()
-        hashed_settings = [
-            source.model_dump_json(exclude=_UNHASHED_SOURCE_FIELDS, exclude_defaults=True)
-            for source in sources
-        ]
+        hashed_settings = [_hashed_settings(source) for source in sources]
         source_terms = ()
         if settings.tasks.mix or settings.tasks.difficulty:
             source_terms = tuple(
@@ -143,7 +142,7 @@ class TaskSuite:
             loss_fingerprint = Fingerprint(name=Path(loss_function.name).name, digest=loss_function.digest)
         return Recipe(
             tasks=Fingerprint(
-                name=", ".join(Path(source.source).name for source in sources)[:_MAX_TASKS_NAME],
+                name=", ".join(map(_public_name, sources))[:_MAX_TASKS_NAME],
                 digest=derive(self.source.digest, *hashed_settings, *self.episode_runner.digests),
             ),
             sources=source_terms,
@@ -296,6 +295,19 @@ class TaskSuite:
             answers=answers,
             environments=[episode.environment for episode in episodes] if has_environments else None,
         )
+
+
+def _hashed_settings(source: SourceSettings) -> str:
+    """Write the settings of a source that its digest covers. verifiers' interpreter is a path too."""
+    if source.source.startswith(verifiers_options.PREFIX):
+        options = {name: value for name, value in source.options.items() if name != "python"}
+        source = source.model_copy(update={"options": options})
+    return source.model_dump_json(exclude=_UNHASHED_SOURCE_FIELDS, exclude_defaults=True)
+
+
+def _public_name(source: SourceSettings) -> str:
+    """Name a source for the ledger, which anyone can read, without its folder or its server's address."""
+    return "openenv" if source.source.startswith(openenv_server.PREFIX) else Path(source.source).name
 
 
 def _digests(fingerprints: Sequence[Fingerprint | None]) -> list[bytes | None]:

@@ -1,8 +1,8 @@
 """Running the owner's code in a child process, where it may hang or crash without harming the trainer.
 
-Rewards, tools, environments and task generators all run this way. The trainer holds a `UserCodeProcess`,
-and the child runs a `RequestHandler`. They exchange pickles over a pair of pipes. Every child imports this
-module, so it must import nothing heavy.
+Rewards, tools, environments, agents and task generators all run this way. The trainer holds a
+`UserCodeProcess`, and the child runs a `RequestHandler`. They exchange pickles over a pair of pipes. Every
+child imports this module, so it must import nothing heavy.
 
 A stock process pool would not do: a timeout must kill whatever the code has started too, and what the code
 prints must go to the log.
@@ -16,10 +16,12 @@ import selectors
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import NodeError, TransientError, describe_error
@@ -38,9 +40,14 @@ _READ_BYTES = 1 << 16
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 _CHILD_SCRIPT = (
-    "import sys; sys.path[:] = sys.argv[3:]; from {module} import {handler}; "
-    "{handler}.serve(*map(int, sys.argv[1:3]))"
+    "import sys; {setup}; from {module} import {handler}; {handler}.serve(*map(int, sys.argv[1:3]))"
 )
+_OUR_PYTHON_SETUP = "sys.path[:] = sys.argv[3:]"
+_OTHER_PYTHON_SETUP = (
+    "sys.path[:] = filter(None, sys.path); "
+    "package = sys.modules['rollswarm.node'] = type(sys)('rollswarm.node'); package.__path__ = sys.argv[3:]"
+)
+"""Another interpreter keeps its own packages, and gets only this one from us."""
 _WATCHDOG_SCRIPT = 'read _; kill -s KILL -- "-$0"'
 """Kills the child's process group once our end of a pipe is closed, however we died. A thread of the child
 could not do it, since a stuck function may hold the GIL."""
@@ -62,21 +69,29 @@ class UserCodeProcess:
     """A child process for the owner's code, which can be started again whenever it is lost.
 
     Call `ensure_running`, then `call`. They are separate because a new child has none of the old one's
-    state. Only one thread may use it at a time, except that any thread may call `interrupt`.
+    state. Only one thread may use it at a time, except that any thread may call `interrupt` and `post`.
     """
 
     def __init__(
-        self, handler: type["RequestHandler"], log_name: str, code_name: str, code: Any = None
+        self,
+        handler: type["RequestHandler"],
+        log_name: str,
+        code_name: str,
+        code: Any = None,
+        python: Path | None = None,
     ) -> None:
         """Describe the process, without starting it.
 
         Each new child runs `handler`, which first loads `code` if there is any. What the child prints is
-        logged under `log_name`, and errors call the code `code_name`.
+        logged under `log_name`, and errors call the code `code_name`. With `python`, the child runs under
+        that interpreter, where the handler can count only on the standard library.
         """
         self._handler = handler
         self._log_name = log_name
         self._code_name = code_name
         self._code = code
+        self._python = python
+        self._posting = threading.Lock()
         self._child: _Child | None = None
         self.is_interrupted = False
 
@@ -88,7 +103,7 @@ class UserCodeProcess:
         self.close()
         name = self._code_name
         try:
-            self._child = _Child(self._handler, self._log_name)
+            self._child = _Child(self._handler, self._log_name, self._python)
             return None if self._code is None else self.load(self._code, name)
         except BaseException as error:
             self.close()
@@ -143,6 +158,19 @@ class UserCodeProcess:
             self.close()
             raise
 
+    def post(self, request: Any) -> None:
+        """Send a request without waiting, from any thread, while another is in `listen`."""
+        with self._posting:
+            if self._child is not None:
+                self._child.post(request)
+
+    def listen(self) -> Iterator[Any]:
+        """Yield whatever the running child sends, until it is lost. Then raise ProcessLost."""
+        while (child := self._child) is not None:
+            with contextlib.suppress(ProcessTimeout):
+                yield child.receive(_POLL_SECONDS)
+        raise ProcessLost("lost its process")
+
     def interrupt(self) -> None:
         """Kill the child, from any thread. The current call and all later ones raise, until `resume`."""
         self.is_interrupted = True
@@ -155,8 +183,9 @@ class UserCodeProcess:
 
     def close(self) -> None:
         """End the child and all the processes that it started. A new child can be started afterwards."""
-        if (child := self._child) is not None:
-            self._child = None
+        with self._posting:
+            child, self._child = self._child, None
+        if child is not None:
             child.end()
 
 
@@ -224,24 +253,25 @@ class _Child:
     session of its own, so it gets no Ctrl-C.
     """
 
-    def __init__(self, handler: type[RequestHandler], log_name: str) -> None:
+    def __init__(self, handler: type[RequestHandler], log_name: str, python: Path | None) -> None:
         self._log_name = log_name
         child_reader, writer = os.pipe()
         reader, child_writer = os.pipe()
         self._requests = os.fdopen(writer, "wb", 0)
         self._answers = os.fdopen(reader, "rb", 0)
         try:
-            self._process = _spawn_child(handler, child_reader, child_writer)
+            self._process = _spawn_child(handler, python, child_reader, child_writer)
         finally:
             os.close(child_reader)
             os.close(child_writer)
-        watchdog = _spawn_watchdog(self._process.pid)
+        watchdog = spawn_watchdog(self._process.pid)
         assert self._process.stdout and watchdog.stdin
         self._output = self._process.stdout
         self._files = (self._requests, self._answers, self._output, watchdog.stdin)
         for file in self._files:
             os.set_blocking(file.fileno(), False)
         self._unsent = memoryview(b"")
+        self._writing = threading.Lock()
         self._received = bytearray()
         self._printed = bytearray()
         self._log_budget = _MAX_LOGGED_BYTES
@@ -257,6 +287,13 @@ class _Child:
         """Queue a request. `receive` writes it, so that its deadline covers a child that does not read."""
         self._unsent = memoryview(pickle.dumps(request))
         self._log_budget = _MAX_LOGGED_BYTES
+
+    def post(self, request: Any) -> None:
+        """Queue a request after the others, and write what the pipe takes. `receive` writes the rest."""
+        with self._writing:
+            self._unsent = memoryview(bytes(self._unsent) + pickle.dumps(request))
+        self._log_budget = _MAX_LOGGED_BYTES
+        self._write_request()
 
     def receive(self, timeout: float) -> Any:
         """Return the next answer, and log what the child printed meanwhile. Raises ProcessLost."""
@@ -314,12 +351,13 @@ class _Child:
 
     def _write_request(self) -> bool:
         """Write what the pipe takes of the queued request. Return whether any of it is left."""
-        try:
-            written = self._requests.write(self._unsent) or 0
-            self._unsent = self._unsent[written:]
-        except BrokenPipeError:
-            self._unsent = memoryview(b"")
-        return bool(self._unsent)
+        with self._writing:
+            try:
+                written = self._requests.write(self._unsent) or 0
+                self._unsent = self._unsent[written:]
+            except BrokenPipeError:
+                self._unsent = memoryview(b"")
+            return bool(self._unsent)
 
     def _read_answers(self) -> bool:
         """Buffer what has arrived of the answers. Return whether more may come."""
@@ -341,10 +379,14 @@ class _Child:
         return bool(data)
 
 
-def _spawn_child(handler: type[RequestHandler], reader: int, writer: int) -> subprocess.Popen[bytes]:
-    script = _CHILD_SCRIPT.format(module=handler.__module__, handler=handler.__name__)
+def _spawn_child(
+    handler: type[RequestHandler], python: Path | None, reader: int, writer: int
+) -> subprocess.Popen[bytes]:
+    setup = _OTHER_PYTHON_SETUP if python else _OUR_PYTHON_SETUP
+    folders = [Path(__file__).parents[1]] if python else sys.path
+    script = _CHILD_SCRIPT.format(setup=setup, module=handler.__module__, handler=handler.__name__)
     return subprocess.Popen(
-        [sys.executable, "-u", "-c", script, str(reader), str(writer), *map(str, sys.path)],
+        [python or sys.executable, "-u", "-c", script, str(reader), str(writer), *map(str, folders)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -354,7 +396,8 @@ def _spawn_child(handler: type[RequestHandler], reader: int, writer: int) -> sub
     )
 
 
-def _spawn_watchdog(process_group: int) -> subprocess.Popen[bytes]:
+def spawn_watchdog(process_group: int) -> subprocess.Popen[bytes]:
+    """Start a process that kills a process group once its input is closed, as it is when we die."""
     return subprocess.Popen(
         ["/bin/sh", "-c", _WATCHDOG_SCRIPT, str(process_group)],
         stdin=subprocess.PIPE,

@@ -6,6 +6,7 @@ They run on trainers, in child processes. Start with `runner`, which plays a gro
 |---|---|
 | `runner` | runs each episode as a task of its own, on an event loop in the background |
 | `sampler` | gathers the episodes' requests into jobs, and hands out the verified replies |
+| `agents` | plays episodes with agents that call the endpoint: functions, commands, OpenEnv, verifiers |
 | `capacity` | bounds how many environments and agents are open |
 | `environments` | plays an episode with tools or an environment, until it ends |
 | `specs` | finds the tools and the environment that a source's settings name |

@@ -13,6 +13,8 @@ Start at `loading.open_source`. A list of rows becomes a `FiniteSource`, and a `
 | `games` | chooses the held-out games of an environment |
 | `arithmetic` | the generator "builtin:arithmetic" |
 | `gym` | the generators of reasoning-gym, "gym:NAME" |
+| `openenv` | the seeds of "openenv:URL" |
+| `verifiers` | the rows of a task set of verifiers, "verifiers:ID" |
 | `seeded` | a generator from the owner's function or environment, which takes a seed |
 | `generator_process` | runs that function or environment in a child process |
 """

@@ -18,6 +18,7 @@ from ...recipe import SINGLE_SOURCE
 from ...records import Slot
 from ..column_mapping import ColumnMapping
 from ..episodes import text_arena
+from ..episodes.agents import openenv_server, verifiers_options
 from ..episodes.specs import find_code, find_game
 from ..formats.files import read_file
 from ..formats.hub import read_hub
@@ -29,8 +30,12 @@ from .generated import GeneratedSource, TaskGenerator, generate_held_out
 from .generator_process import TaskGeneratorProcess
 from .gym import Gym
 from .held_out import HeldOutSplit, Quota
+from .openenv import OpenEnvSeeds
 from .row_store import RowStore
 from .seeded import SeededGenerator, takes_a_seed
+from .verifiers import read_taskset
+
+_SOURCES_WITH_AGENTS = (openenv_server.PREFIX, verifiers_options.PREFIX)
 
 
 class Mix(Source):
@@ -109,6 +114,8 @@ def _open_with_split(
             "tasks.options.held_out must be a table of options for the source that tasks.held_out names. "
             "Fix it, or remove it."
         )
+    if part.held_out != part.source and (part.held_out or "").startswith(_SOURCES_WITH_AGENTS):
+        raise NodeError(f"tasks.held_out can be {part.held_out} only if tasks.source is too.")
     training = _open_data(part.source, options, mapping, loader, process, "source")
     if isinstance(training, RowStore) and part.difficulty:
         raise NodeError(
@@ -156,6 +163,10 @@ def _open_data(
     if name.startswith(text_arena.PREFIX):
         code_ref, code = find_game(name, options, loader)
         return SeededGenerator(name, code, code_ref, process, mapping)
+    if name.startswith(openenv_server.PREFIX):
+        return OpenEnvSeeds()
+    if name.startswith(verifiers_options.PREFIX):
+        return RowStore(name, read_taskset(name, loader.folder, options), mapping)
     if name == arithmetic.NAME:
         if options:
             raise NodeError(f"{name} has no options. Remove tasks.options.")
@@ -166,6 +177,6 @@ def _open_data(
     if (":" in name and not path.exists()) or path.suffix == ".py":
         raise NodeError(
             f'tasks.{setting}: "{name}" is not a file of tasks, nor "hf:NAME", "gym:NAME", '
-            f'"textarena:ID", "FILE.py:FUNCTION" or "{arithmetic.NAME}".'
+            f'"textarena:ID", "openenv:URL", "verifiers:ID", "FILE.py:FUNCTION" or "{arithmetic.NAME}".'
         )
     return RowStore(path.name, read_file(path, options, mapping), mapping)
