@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -70,29 +71,25 @@ class Judge:
         log_extra: Callable[[str, list[Any]], None],
         **columns: Any,
     ) -> list[float | None]:
-        attempts = list(map(self._read_attempt, dialogues, final_answers, completion_stopped))
-        distinct = [attempt for attempt in dict.fromkeys(attempts) if attempt is not None]
+        attempts = list(map(self._read_attempt, prompts, dialogues, final_answers, completion_stopped))
+        reference = _as_text(columns[self._reference_column][0]) if self._reference_column else None
+        batches = self._batch([attempt for attempt in dict.fromkeys(attempts) if attempt is not None])
+        requests = (
+            self._grade(write_prompt(self._rubric, self._scale, reference, batch)) for batch in batches
+        )
+        # All are awaited even if one fails, so that their verdicts are remembered for the next try.
+        results = await asyncio.gather(*requests, return_exceptions=True)
         grades: dict[Attempt | None, _Grade] = {None: _Grade(0.0)}
-        if distinct:
-            task = [_read_message(message) for message in as_chat(prompts[0])]
-            reference = _as_text(columns[self._reference_column][0]) if self._reference_column else None
-            batches = (
-                [self._shuffle(task, distinct)] if self._is_ranking else [[attempt] for attempt in distinct]
-            )
-            requests = (
-                self._grade(write_prompt(self._rubric, self._scale, task, reference, batch))
-                for batch in batches
-            )
-            # All are awaited even if one fails, so that their verdicts are remembered for the next try.
-            results = await asyncio.gather(*requests, return_exceptions=True)
-            for batch, result in zip(batches, results, strict=True):
-                if isinstance(result, BaseException):
-                    raise result
-                grades.update(zip(batch, result, strict=True))
+        for batch, result in zip(batches, results, strict=True):
+            if isinstance(result, BaseException):
+                raise result
+            grades.update(zip(batch, result, strict=True))
         log_extra("judge", [grades[attempt].explanation for attempt in attempts])
         return [grades[attempt].score for attempt in attempts]
 
-    def _read_attempt(self, dialogue: Chat, final_answer: str | None, has_stopped: bool) -> Attempt | None:
+    def _read_attempt(
+        self, prompt: str | Chat, dialogue: Chat, final_answer: str | None, has_stopped: bool
+    ) -> Attempt | None:
         """Return what the judge reads of a completion or an episode, or None if it has no answer to read."""
         replies = [index for index, message in enumerate(dialogue) if message["role"] == "assistant"]
         if not replies or (final_answer is None and not self._reads_reasoning):
@@ -106,12 +103,19 @@ class Judge:
                 message | {"content": answers[index]} if index in answers else message
                 for index, message in enumerate(dialogue)
             ]
-        return Attempt(tuple(map(_read_message, dialogue)), is_cut_off=not has_stopped)
+        task = tuple(map(_read_message, as_chat(prompt)))
+        return Attempt(task, tuple(map(_read_message, dialogue)), is_cut_off=not has_stopped)
 
-    def _shuffle(self, task: Sequence[Message], attempts: Sequence[Attempt]) -> list[Attempt]:
-        """Order attempts by a hash of the seed and the whole group, so that no text always comes first."""
-        group_hash = _hash([self._seed, task, sorted(attempts)]).hex()
-        return sorted(attempts, key=lambda attempt: _hash([group_hash, attempt]))
+    def _batch(self, attempts: Sequence[Attempt]) -> list[list[Attempt]]:
+        """Divide a group's attempts among requests. Only attempts that had the same prompt are compared."""
+        if not self._is_ranking:
+            return [[attempt] for attempt in attempts]
+        # The order depends on the whole group, so that no text always comes first.
+        group_hash = _hash([self._seed, sorted(attempts)]).hex()
+        by_task = defaultdict[tuple[Message, ...], list[Attempt]](list)
+        for attempt in sorted(attempts, key=lambda attempt: _hash([group_hash, attempt])):
+            by_task[attempt.task].append(attempt)
+        return list(by_task.values())
 
     async def _grade(self, prompt: JudgePrompt) -> list[_Grade]:
         """Send one request, and return a grade for each attempt in it."""

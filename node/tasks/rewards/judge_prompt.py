@@ -51,6 +51,8 @@ class Message(NamedTuple):
 class Attempt(NamedTuple):
     """A completion, or a whole episode."""
 
+    task: tuple[Message, ...]
+    """Its prompt, which an environment may have made differently for each episode of a group."""
     messages: tuple[Message, ...]
     is_cut_off: bool
 
@@ -77,11 +79,9 @@ class JudgePrompt:
         return float(match[1]) / self.scale if match and float(match[1]) <= self.scale else None
 
 
-def write_prompt(
-    rubric: str, scale: int, task: Sequence[Message], reference: str | None, attempts: Sequence[Attempt]
-) -> JudgePrompt:
-    """Write the request that has `attempts` graded, in this order."""
-    mark = _choose_mark(json.dumps([task, reference, attempts]))
+def write_prompt(rubric: str, scale: int, reference: str | None, attempts: Sequence[Attempt]) -> JudgePrompt:
+    """Write the request that has attempts at one task graded, in this order."""
+    mark = _choose_mark(json.dumps([reference, attempts]))
 
     def tagged(name: str, text: str) -> str:
         return f"<{name}-{mark}>\n{text}\n</{name}-{mark}>"
@@ -91,7 +91,7 @@ def write_prompt(
             tagged(re.sub(r"\W", "", role), _without_control_tokens(text)) for role, text in messages
         )
 
-    parts = [tagged("task", quote(task))]
+    parts = [tagged("task", quote(attempts[0].task))]
     if reference is not None:
         parts.append(tagged("reference", _without_control_tokens(reference)))
     is_single = len(attempts) == 1

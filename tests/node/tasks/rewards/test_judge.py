@@ -21,6 +21,7 @@ from rollswarm.node.config.user_code import CodeLoader
 from rollswarm.node.errors import NodeError
 from rollswarm.node.tasks.rewards import judge_client
 from rollswarm.node.tasks.rewards.adapter import RewardFunction
+from rollswarm.node.tasks.rewards.judge import Judge
 from rollswarm.node.tasks.rewards.protocol import Fault, FinalAnswer, Outage, RewardCall
 from rollswarm.node.tasks.rewards.registry import find_reward
 
@@ -130,6 +131,18 @@ async def test_the_judge_reads_a_whole_episode_and_reasoning_only_if_asked(serve
     assert (await load()("<think>on and on", answers=[None])).values == [0.0]
     assert (await load()("", dialogues=[[]])).values == [0.0]
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("alone", 3), ("rank", 2)])
+async def test_episodes_that_began_differently_are_each_judged_with_their_own_prompt(server, mode, requests):
+    judge = Judge(**find(server.url, mode=mode).code_ref.options)
+    dialogues = [[{"role": "assistant", "content": text}] for text in ("a", "a", "bb")]
+    prompts = ["Room 1", "Room 2", "Room 1"]
+    assert await judge(prompts, dialogues, ["a", "a", "bb"], [True] * 3, lambda *_: None) == [0.1, 0.1, 0.2]
+    await judge._client._http.aclose()
+    [second_room] = [request for request in server.requests if "Room 2" in request.text]
+    assert second_room.attempts == [[("assistant", "a")]] and "Room 1" not in second_room.text
+    assert len(server.requests) == requests
 
 
 async def test_a_completion_can_neither_leave_its_quotation_nor_supply_the_verdict(server, load):
