@@ -12,8 +12,7 @@ from ...errors import NodeError, TransientError, describe_error
 
 _PATTERNS = (
     "config.json",
-    "model.safetensors",
-    "model-*.safetensors",
+    "model*.safetensors",
     "model.safetensors.index.json",
     "tokenizer*",
     "special_tokens_map.json",

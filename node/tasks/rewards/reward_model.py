@@ -39,7 +39,7 @@ class RewardModel:
         files.require_unchanged()
         torch.set_num_threads(default_threads())
         transformers.logging.disable_progress_bar()
-        config = _load(AutoConfig, files)
+        config = _load_config(files)
         self._label_index = _find_label(config, label, files.name)
         self._tokenizer = _load_tokenizer(files)
         if chat_template and not self._tokenizer.chat_template:
@@ -68,8 +68,8 @@ class RewardModel:
         texts = []
         for prompt, completion, dialogue in zip(prompts, completions, dialogues, strict=True):
             # With tools, a chat's completion is its whole dialogue too, with the calls parsed as in TRL.
-            is_whole = not isinstance(completion, str) and len(completion) > 1
-            ids, is_truncated = self._encode(prompt, completion if is_whole else dialogue)
+            messages = completion if isinstance(completion, list) and len(completion) > 1 else dialogue
+            ids, is_truncated = self._encode(prompt, messages)
             log_metric("reward_model/truncated", is_truncated)
             texts.append(ids)
         scores = {}
@@ -138,6 +138,17 @@ def _load(auto_class: Any, files: ModelFiles, **options: Any) -> Any:
             f'cannot load "{files.name}" ({describe_error(error)}). It needs a sequence classifier that '
             "transformers knows, with its tokenizer. A model's own code is never run."
         ) from None
+
+
+def _load_config(files: ModelFiles) -> PreTrainedConfig:
+    """Load the config, without the settings through which it could have transformers fetch a kernel."""
+    config = _load(AutoConfig, files)
+    if getattr(config, "quantization_config", None):
+        raise NodeError(f'finds that "{files.name}" is quantized. Name the model that it was made from.')
+    config._attn_implementation = None
+    config._experts_implementation = None
+    config.transformers_weights = None  # It could name a file that was not hashed.
+    return config
 
 
 def _load_tokenizer(files: ModelFiles) -> Any:

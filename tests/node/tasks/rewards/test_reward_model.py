@@ -244,3 +244,13 @@ def test_a_models_own_code_is_never_run(one_logit, tmp_path):
     with pytest.raises(NodeError, match="own code is never run"):
         load(folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_config_can_name_neither_a_kernel_nor_other_weights(one_logit, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    folder = shutil.copytree(one_logit, tmp_path / "custom")
+    edit_config(folder, attn_implementation="someone/kernel", transformers_weights="other.safetensors")
+    assert outcome_of(load(folder), "Q", TEXTS).values == outcome_of(load(one_logit), "Q", TEXTS).values
+    edit_config(folder, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(NodeError, match="is quantized"):
+        load(folder)
