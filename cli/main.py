@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from .commands import dashboard, inspect, nodes, orders, prepare
+from .commands import dashboard, inspect, nodes, orders, prepare, serve
 from .terminal.output import ignore_output_errors
 
 _COMMANDS = {
@@ -28,6 +28,7 @@ _COMMANDS = {
     "calibrate": inspect.calibrate,
     "eval": prepare.evaluate,
     "export": inspect.export,
+    "serve": serve.serve,
     "pause": orders.pause,
     "resume": orders.resume,
     "rollback": orders.rollback,
@@ -40,7 +41,7 @@ _COMMANDS = {
 }
 """Every command by its name, in the order that `--help` lists them."""
 
-_LONG_RUNNING = ("demo", "train", "join", "dashboard")
+_LONG_RUNNING = ("demo", "train", "join", "dashboard", "serve")
 """The commands that keep running if their output is closed. The others are run for what they print."""
 
 _ALLOWED_UNDER_TORCHRUN = ("train", "join")

@@ -10,5 +10,6 @@ that `--help` does not wait for torch.
 | `nodes` | `demo`, `train`, `join`, `doctor`, `id` |
 | `inspect` | `status`, `audit`, `calibrate`, `export` |
 | `dashboard` | `dashboard` |
+| `serve` | `serve` |
 | `orders` | `pause`, `resume`, `rollback`, `amend`, `admit`, `revoke`, `ban`, `unban`, `recover` |
 """

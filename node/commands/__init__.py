@@ -19,6 +19,7 @@ and then `train`.
 | `check` | samples and scores a few groups, as a dry run |
 | `check_lengths` | advises on `sampling.max_tokens`, for `check` |
 | `evaluate` | compares a version with the base model on the held-out tasks |
+| `serve` | serves a run's newest version through the OpenAI-compatible API |
 | `amend` | applies an edited run file to a running run |
 | `status` | reads a run's status; parses the TARGET argument |
 | `audit` | verifies a run's ledger, versions, rollouts and bans |

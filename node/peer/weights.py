@@ -170,6 +170,11 @@ class Weights:
                 return True
         return False
 
+    def forget(self) -> None:
+        """Stop trusting the policy's weights, as after a recovery, so that the next move loads them anew."""
+        self._versions.forget()
+        self._verified_version = None
+
     async def follow_rollback(self) -> None:
         """Move to the owner's last rollback, if we hold an older version.
 

@@ -69,8 +69,12 @@ class SnapshotIndex:
     def __init__(self, path: Path, ledger: Ledger) -> None:
         self._path = path
         self._ledger = ledger
+        self.reload()
+
+    def reload(self) -> None:
+        """Read the stored list, which another process may have changed."""
         try:
-            self.kept = _SnapshotsFile.decode(path.read_bytes()).landmarks
+            self.kept = _SnapshotsFile.decode(self._path.read_bytes()).landmarks
         except (FileNotFoundError, BadMessage):  # Snapshots are only a short cut, and another will be made.
             self.kept = ()
 

@@ -4,6 +4,7 @@ import copy
 import datetime
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 from ..config.settings import TaskSettings
@@ -31,11 +32,13 @@ class Prompts:
         max_tokens: int,
         date: datetime.date,
         tools: Mapping[str, Sequence[Schema]] | None = None,
+        vocabulary: int | None = None,
     ) -> None:
         """Prepare a renderer and a reader for each source.
 
         `context` is the model's context length. `date` is for templates that show one.
-        `tools` has an entry for each source whose tasks are episodes.
+        `tools` has an entry for each source whose tasks are episodes. `vocabulary` is the model's, which
+        may lack some of the tokenizer's ids.
         """
         self.tokenizer = tokenizer
         self._renderers = {
@@ -47,7 +50,13 @@ class Prompts:
             for name, renderer in self._renderers.items()
         }
         self.context_length = context
+        self._vocabulary = vocabulary
         self._max_tokens = max_tokens
+
+    @cached_property
+    def id_limit(self) -> int:
+        """The lowest token id that the tokenizer or the model does not have."""
+        return min(len(self.tokenizer), self._vocabulary or len(self.tokenizer))
 
     def with_max_tokens(self, max_tokens: int) -> Self:
         """Return a copy that leaves room for replies of this length."""

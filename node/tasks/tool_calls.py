@@ -69,6 +69,11 @@ class CallFormat(Protocol):
         ...
 
     @property
+    def openings(self) -> tuple[str, ...]:
+        """The texts from which on an unfinished answer may turn out to be a call."""
+        ...
+
+    @property
     def reasoning_key(self) -> str:
         """The key under which the family's messages hold their reasoning."""
         ...
@@ -90,6 +95,7 @@ class JsonCalls:
 
     form = _JSON_FORM
     marker = '{"name"'
+    openings = ("{", _CALL_TAG, "<|python_tag|>", "[TOOL_CALLS]")
     reasoning_key = "reasoning_content"
 
     def find(self, answer: str, tools: Sequence[Schema], stop: str = "") -> ParsedCalls:
@@ -131,6 +137,11 @@ class NativeCalls:
     """The field `content` of a response template."""
     parse_block: Callable[[Any], Any] = lambda call: call
     """Turns what the parser found between a call's tags into a call, or into a list of them."""
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        """The marker alone."""
+        return (self.marker,)
 
     def find(self, answer: str, tools: Sequence[Schema], stop: str = "") -> ParsedCalls:
         """Find the calls in an answer. If any one cannot be parsed, the whole answer is malformed."""

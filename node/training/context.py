@@ -88,6 +88,7 @@ class TrainingContext:
             suite.settings.sampling.max_tokens,
             date,
             suite.episode_runner.tools,
+            shape.vocabulary,
         )
         prompts.check(suite.source.listed)
         lengths = [len(prompts.encode(task)) for task in itertools.islice(suite.source.listed, PROMPTS)]

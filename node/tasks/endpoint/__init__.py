@@ -18,4 +18,6 @@ In training that backend is a `Session`, which holds one rollout.
 | `codec` | turns a query into token ids, and sampled ids into a choice |
 | `history` | finds the sampled tokens that a request extends |
 | `session` | one rollout's requests, their limits and their record |
+| `served_policy` | the backend of `rollswarm serve` |
+| `generation` | runs the engine for that backend, between changes of weights |
 """

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...errors import NodeError
-from ...records import Rollout, pack_ids, unpack_floats, unpack_ids
+from ...records import BYTES_PER_ID, Rollout, pack_ids, unpack_floats, unpack_ids
 from ..prompts import Prompts
 from ..replies import Reply
 from ..task import MAX_PROMPT, Task
@@ -16,9 +16,10 @@ from .conversations import ConversationRenderer
 from .errors import ApiError, context_overflow
 from .history import History, conversation_key
 from .messages import assistant_message
-from .query import Choice, Conversation, FinishReason, Prompt, Query, TokenLogprob
+from .query import Choice, Conversation, Draft, FinishReason, Prompt, Query, TokenLogprob
 
-_BYTES_PER_ID = 4
+_HEADER_START = "<|"
+"""How the headers begin that some families write between the parts of a reply."""
 _CONTEXT_TOKENS = 4
 """How many of a prompt's last tokens are decoded with a completion, which may begin with a space."""
 
@@ -33,8 +34,10 @@ class EncodedPrompt(NamedTuple):
 class Codec:
     """The encoder of prompts and the reader of replies for one task. Call it off the event loop."""
 
-    def __init__(self, task: Task, prompts: Prompts, max_tokens: int, stops: Sequence[str]) -> None:
-        """`max_tokens` and `stops` hold for every query, besides its own."""
+    def __init__(
+        self, task: Task, prompts: Prompts, max_tokens: int, stops: Sequence[str], *, is_capped: bool = True
+    ) -> None:
+        """`stops` hold besides a query's own. If `is_capped`, no query gets more than `max_tokens`."""
         self._task = task
         self._prompts = prompts
         self._tokenizer = prompts.tokenizer
@@ -42,24 +45,25 @@ class Codec:
         self._reader = prompts.reader(task)
         self._renderer = ConversationRenderer(task, prompts)
         self._max_tokens = max_tokens
+        self._is_capped = is_capped
         self._stops = tuple(stops)
 
     def encode(self, query: Query, prompt: Prompt, history: History) -> EncodedPrompt:
         """Encode a prompt, with the very tokens of any earlier reply that it extends. Raises ApiError."""
+        param = "messages" if isinstance(prompt, Conversation) else "prompt"
         if isinstance(prompt, Conversation):
-            param, tokens = "messages", self._encode_conversation(prompt, history)
+            tokens = self._encode_conversation(prompt, history)
         elif isinstance(prompt, str):
-            param, tokens = "prompt", self._encode_text(prompt, history)
-        elif max(prompt, default=0) < len(self._tokenizer):
-            param, tokens = "prompt", pack_ids(prompt)
+            tokens = self._encode_text(prompt, history)
         else:
-            message = f"A token id must be less than {len(self._tokenizer)}."
-            raise ApiError(message, code="invalid_value", param="prompt")
+            tokens = self._pack(prompt)
         if not tokens:
             raise ApiError("The prompt has no tokens.", code="invalid_value", param=param)
         context = self._prompts.context_length
-        length = len(tokens) // _BYTES_PER_ID
-        limit = min(query.max_tokens or max(context - length, 1), self._max_tokens)
+        length = len(tokens) // BYTES_PER_ID
+        limit = query.max_tokens or min(max(context - length, 1), self._max_tokens)
+        if self._is_capped:
+            limit = min(limit, self._max_tokens)
         if length + limit > context:
             raise context_overflow(context, length, limit, param)
         return EncodedPrompt(tokens, limit)
@@ -90,6 +94,24 @@ class Codec:
         return Choice(
             turn, reply, content, reasoning, parsed.calls[: query.max_calls], finish_reason, logprobs
         )
+
+    def draft(self, query: Query, index: int, rollout: Rollout) -> Draft:
+        """Return as much of the query's unfinished choice as no later token will take back."""
+        markers = [*self._stops, *query.stop]
+        prompt = query.prompts[index // query.n]
+        unfinished = self.read(dataclasses.replace(query, max_calls=0), prompt, rollout)
+        content = unfinished.content
+        if isinstance(prompt, Conversation):
+            markers += [tag for tags in self._template.reasoning.own_tags for tag in tags]
+            held_from = [_HEADER_START]
+            if prompt.tools and query.max_calls != 0:
+                held_from += self._reader.call_format.openings
+            markers += held_from
+            content = content[
+                : min((content.find(text) for text in held_from if text in content), default=None)
+            ]
+        reasoning = _settled(unfinished.reasoning, markers)
+        return Draft(index, _settled(content, markers), reasoning, has_stopped=unfinished.turn.stopped)
 
     def as_message(self, prompt: Prompt, choice: Choice) -> dict[str, Any]:
         """Return a reply as TRL's rewards read it: parsed if the request had tools, and else as its text."""
@@ -123,37 +145,43 @@ class Codec:
 
         shown = bisect.bisect_left(range(len(ids) + 1), True, key=is_past_content) - 1
         counts = dict.fromkeys((len(ids), shown))
-        return [(prompt + text_of(count), given + sampled[: _BYTES_PER_ID * count]) for count in counts]
+        return [(prompt + text_of(count), given + sampled[: BYTES_PER_ID * count]) for count in counts]
 
     def _encode_conversation(self, conversation: Conversation, history: History) -> bytes:
         if prefix := history.find_conversation(conversation):
             text = self._renderer.render_after(conversation, prefix.length - 1)
             if text is not None:
-                [last_token] = unpack_ids(prefix.tokens[-_BYTES_PER_ID:])
-                return prefix.tokens + pack_ids(self._template.encode_after(last_token, text))
+                [last_token] = unpack_ids(prefix.tokens[-BYTES_PER_ID:])
+                return prefix.tokens + self._pack(self._template.encode_after(last_token, text))
         try:
             text = self._renderer.render(conversation)
         except NodeError as error:
             raise ApiError(f"Invalid conversation: {error}", code="invalid_value", param="messages") from None
         self._refuse_huge(text, "messages")
-        return pack_ids(self._template.encode_rendered(text))
+        return self._pack(self._template.encode_rendered(text))
 
     def _encode_text(self, text: str, history: History) -> bytes:
         self._refuse_huge(text, "prompt")
         prefix = history.find_text(text)
         if prefix is None:
-            bos = self._tokenizer.bos_token
-            return pack_ids(
-                tokenize(self._tokenizer, text, add_special_tokens=not (bos and text.startswith(bos)))
-            )
+            has_bos = bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
+            return self._pack(tokenize(self._tokenizer, text, add_special_tokens=not has_bos))
         # SentencePiece puts a space before a text. After a line break, it does not.
         rest = text[prefix.length :]
         line_break = tokenize(self._tokenizer, "\n")
         ids = tokenize(self._tokenizer, f"\n{rest}")
-        is_separate = ids[: len(line_break)] == line_break
-        return prefix.tokens + pack_ids(
-            ids[len(line_break) :] if is_separate else tokenize(self._tokenizer, rest)
-        )
+        if ids[: len(line_break)] == line_break:
+            return prefix.tokens + self._pack(ids[len(line_break) :])
+        return prefix.tokens + self._pack(tokenize(self._tokenizer, rest))
+
+    def _pack(self, ids: Sequence[int]) -> bytes:
+        """Pack ids, or refuse them if the model lacks one: no worker would take the job that held it."""
+        if max(ids, default=0) >= self._prompts.id_limit:
+            message = (
+                f"The model's token ids are less than {self._prompts.id_limit}, and the prompt has others."
+            )
+            raise ApiError(message, code="invalid_value")
+        return pack_ids(ids)
 
     def _refuse_huge(self, text: str, param: str) -> None:
         """Refuse a text that overflows every context, by an estimate: tokenizing it takes too much memory."""
@@ -166,8 +194,8 @@ class Codec:
 
     def _leading_space(self, turn: Rollout) -> str:
         """Return the space at a reply's start that SentencePiece drops if the reply is decoded alone."""
-        context = unpack_ids(turn.segments[0].tokens[-_BYTES_PER_ID * _CONTEXT_TOKENS :])
-        first = unpack_ids(turn.segments[1].tokens[:_BYTES_PER_ID])
+        context = unpack_ids(turn.segments[0].tokens[-BYTES_PER_ID * _CONTEXT_TOKENS :])
+        first = unpack_ids(turn.segments[1].tokens[:BYTES_PER_ID])
         decode = self._reader.decode
         return " " if decode(context + first) == f"{decode(context)} {decode(first)}" else ""
 
@@ -175,3 +203,10 @@ class Codec:
         values = unpack_floats(turn.segments[1].behaviour_logprobs or b"")
         pairs = zip(turn.sampled_ids, values, strict=True)
         return [TokenLogprob(self._tokenizer.decode([token]), value) for token, value in pairs]
+
+
+def _settled(text: str, markers: Sequence[str]) -> str:
+    """Cut from a text's end what may be the start of a marker or of a character, and any white space."""
+    text = text.rstrip("\ufffd")
+    begun = (size for marker in markers for size in range(1, len(marker)) if text.endswith(marker[:size]))
+    return text[: len(text) - max(begun, default=0)].rstrip()

@@ -21,15 +21,14 @@ BODY_TIMEOUT = 60.0
 _ALL_BUT_BRACKETS = re.compile(r'(?s)(?:"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++)++')
 
 
-def check_caller(headers: Headers, *, is_exposed: bool) -> None:
+def check_caller(headers: Headers, *, allows_any_host: bool) -> None:
     """Raise ApiError for a request that a web page may have made.
 
-    A page that points its own name at loopback (DNS rebinding) sends that name as Host. A server that listens
-    beyond loopback has names that we cannot know, and always requires a key.
+    A page that points its own name at loopback (DNS rebinding) sends that name as Host.
     """
     if "origin" in headers:
         raise ApiError("A web page may not use this API.", 403, code="forbidden_origin")
-    if not is_exposed and not is_loopback(host_name(headers.get("host", ""))):
+    if not allows_any_host and not is_loopback(host_name(headers.get("host", ""))):
         raise ApiError("This API answers only to localhost and its addresses.", 403, code="forbidden_host")
 
 

@@ -75,6 +75,8 @@ class Draft(NamedTuple):
     choice: int
     content: str
     reasoning: str
+    has_stopped: bool = False
+    """Whether it has reached a stop string, so that further tokens are of no use."""
 
 
 class Listener(Protocol):

@@ -24,6 +24,7 @@ from .route import (
     RequestBody,
     Route,
     TokenLimit,
+    added,
     arguments_json,
     event,
     format_instruction,
@@ -195,7 +196,7 @@ class ResponsesRoute(Route):
                 yield from self._begin_item(item)
             if item["id"] == self._streamed[-1]["id"]:
                 kind, text = _streamed_text(item)
-                delta = text[len(_streamed_text(self._streamed[-1])[1]) :]
+                delta = added(_streamed_text(self._streamed[-1])[1], text)
                 self._streamed[-1] = item
                 if delta:
                     yield self._item_event(f"{kind}.delta", delta=delta, logprobs=[])

@@ -128,7 +128,15 @@ class Route(ABC):
         """Return what a draft adds to those before it, and count that as sent."""
         sent = self._sent.get(draft.choice, Draft(draft.choice, "", ""))
         self._sent[draft.choice] = draft
-        return Draft(draft.choice, draft.content[len(sent.content) :], draft.reasoning[len(sent.reasoning) :])
+        return Draft(draft.choice, added(sent.content, draft.content), added(sent.reasoning, draft.reasoning))
+
+
+def added(sent: str, text: str) -> str:
+    """Return what a text adds to the one that was streamed before it.
+
+    Once a reply has a tool call, its text is stripped. A late </think> replaces the text altogether.
+    """
+    return text.removeprefix(sent if text.startswith(sent) else sent.lstrip())
 
 
 def event(data: Json, name: str = "") -> str:

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...errors import NodeError
-from ...http_server import is_loopback, listen, serve_http, url_of
+from ...http_server import listen, serve_http, url_of
 from .chat_route import ChatRoute
 from .errors import ApiError, invalid_field
 from .guard import check_caller, parse_body, read_body
@@ -56,16 +56,21 @@ class Endpoint:
     """The URL that clients are given, which ends in /v1. It is set by `start`."""
 
     def __init__(
-        self, warn: Callable[[str], None] = log.warning, listener: socket.socket | None = None
+        self,
+        warn: Callable[[str], None] = log.warning,
+        listener: socket.socket | None = None,
+        *,
+        allows_any_host: bool = False,
     ) -> None:
         """`warn` tells the owner of each kind of field that is ignored, once.
 
-        Without a `listener`, it listens on a free port of loopback.
+        Without a `listener`, it listens on a free port of loopback. `allows_any_host` is for a server that
+        requires a key, and that clients reach by names which we cannot know.
         """
         self._warn = warn
         self._warnings: set[str] = set()
         self._listener = listener
-        self._is_exposed = listener is not None and not is_loopback(listener.getsockname()[0])
+        self._allows_any_host = allows_any_host
         self._clients: dict[bytes | None, _Client] = {}
         """By the hash of the key, so that a lookup's time tells nothing. None stands for any key."""
         self._serving: asyncio.Task[None] | None = None
@@ -115,7 +120,7 @@ class Endpoint:
         """Answer one request. It is the ASGI application."""
         call = _Call(Request(scope, receive), send, self._warn_once)
         try:
-            check_caller(call.request.headers, is_exposed=self._is_exposed)
+            check_caller(call.request.headers, allows_any_host=self._allows_any_host)
             client = self._admit(call.request)
             answering = asyncio.create_task(call.answer(client.backend))
             client.requests.add(answering)
@@ -138,8 +143,7 @@ class Endpoint:
         client = self._clients.get(_hash_key(key.strip())) if scheme.lower() == "bearer" else None
         client = client or self._clients.get(None)
         if client is None:
-            message = "Incorrect API key provided. A rollout's key is valid only until its episode ends."
-            raise ApiError(message, 401, code="invalid_api_key")
+            raise ApiError("Incorrect API key provided.", 401, code="invalid_api_key")
         if len(client.requests) >= MAX_OPEN_REQUESTS:
             message = f"One key may have at most {MAX_OPEN_REQUESTS} requests open at once."
             raise ApiError(message, 429, code="rate_limit_exceeded")
