@@ -54,16 +54,27 @@ def parse_server(use: str, folder: Path, timeout: float) -> McpServer:
                 name = f"{PREFIX}{parts.scheme}://{parts.hostname}{port}"
                 return McpServer(name, url, folder, timeout, _CONNECT_TIMEOUT)
         elif words := shlex.split(text):
-            if "=" in words[0]:
-                raise NodeError(
-                    'tasks.tools: to set a variable for a server, write "mcp:env NAME=VALUE COMMAND".'
-                )
-            command = tuple(map(_expand_variables, words))
-            return McpServer(f"{PREFIX}{Path(words[0]).name}", command, folder, timeout, _START_TIMEOUT)
+            return _parse_command(words, folder, timeout)
     raise NodeError(
         'tasks.tools: write an MCP server as "mcp:http://HOST:PORT/PATH", or as "mcp:COMMAND ARGS" with any '
         "quotes closed."
     )
+
+
+def _parse_command(words: list[str], folder: Path, timeout: float) -> McpServer:
+    if "=" in words[0]:
+        raise NodeError('tasks.tools: to set a variable for a server, write "mcp:env NAME=VALUE COMMAND".')
+    name = f"{PREFIX}{Path(words[0]).name}"
+    command = tuple(map(_expand_variables, words))
+    program = folder / command[0] if "/" in command[0] else command[0]
+    if shutil.which(program, path=_search_path()) is None:
+        raise NodeError(f"{name}: there is no such program. Install it, or fix tasks.tools.")
+    return McpServer(name, command, folder, timeout, _START_TIMEOUT)
+
+
+def _search_path() -> str:
+    """Return PATH as if our virtual environment were activated, so that "python" has our packages."""
+    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
 
 
 def longest_call(server: McpServer) -> float:
@@ -87,8 +98,6 @@ class McpConnection:
         name = self._server.name
         try:
             tools = self._list_tools()
-        except NodeError:
-            raise
         except Exception as error:
             if isinstance(self._server.address, str):
                 raise TransientError(
@@ -171,15 +180,10 @@ class McpConnection:
     def _stdio_parameters(self, command: tuple[str, ...]) -> Any:
         from mcp import StdioServerParameters
 
-        # As if our virtual environment were activated, so that "python" has the trainer's packages.
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-        program = str(self._server.folder / command[0]) if "/" in command[0] else command[0]
-        if shutil.which(program, path=path) is None:
-            raise NodeError(f"{self._server.name}: there is no such program. Install it, or fix tasks.tools.")
         return StdioServerParameters(
             command="/bin/sh",
             args=["-c", _SERVER_SCRIPT, "sh", *command],
-            env=dict(os.environ) | {"PATH": path},
+            env=dict(os.environ) | {"PATH": _search_path()},
             cwd=self._server.folder,
         )
 

@@ -94,6 +94,8 @@ def _find_tool(use: str, limits: Episodes, loader: CodeLoader) -> tuple[CodeRef 
     if use.startswith(mcp_servers.PREFIX):
         # Its address may differ between trainers, and hold a secret. Its tools are hashed once listed.
         return mcp_servers.parse_server(use, loader.folder.absolute(), limits.timeout), derive("mcp")
+    if use.startswith(("http://", "https://")):
+        raise NodeError('tasks.tools has a URL. If it is that of an MCP server, write it as "mcp:URL".')
     if use in _BUILTIN_TOOLS:
         import_ref = ImportRef(f"{__package__}.builtin_tools", _BUILTIN_TOOLS[use], loader.folder.absolute())
         options = {}

@@ -41,7 +41,9 @@ class TextArenaGame:
         try:
             with self._offline():
                 self._game = textarena.make(game, **options)
-        except (ImportError, TypeError, ValueError, AssertionError) as error:
+        except UnusableEnvironment:
+            raise
+        except Exception as error:  # Some games lack a file or a package, or need a newer Python.
             remedy = " Check tasks.options." if options else ""
             raise UnusableEnvironment(
                 f"{self._name} cannot be made ({describe_error(error)}).{remedy}"
@@ -57,11 +59,11 @@ class TextArenaGame:
             with self._offline():
                 self._game.reset(num_players=1, seed=seed)
         except (AssertionError, ValueError) as error:
-            if self._has_one_player():
-                raise
-            raise self._needs_more_players(describe_error(error)) from None
-        if self._unwrapped.state.num_players != 1:
-            raise self._needs_more_players(f"it has {self._unwrapped.state.num_players}")
+            if not self._is_for_one_player():
+                raise self._needs_more_players(f" ({describe_error(error)})") from None
+            raise
+        if not self._is_for_one_player():
+            raise self._needs_more_players()
         return self._new_messages()
 
     def step(self, reply: str) -> tuple[str, float, bool]:
@@ -76,16 +78,20 @@ class TextArenaGame:
         from textarena import ObservationType
 
         _, messages = self._unwrapped.get_observation()
-        return "\n".join(text for _, text, kind in messages if kind is not ObservationType.PLAYER_ACTION)
+        # The player's own move is no news. Some games record it with no valid kind.
+        kinds = [kind for kind in ObservationType if kind is not ObservationType.PLAYER_ACTION]
+        return "\n".join(text for _, text, kind in messages if kind in kinds)
 
-    def _has_one_player(self) -> bool:
-        """Return whether the game has accepted one player, which it has if it made its state."""
-        return getattr(getattr(self._unwrapped, "state", None), "num_players", None) == 1
+    def _is_for_one_player(self) -> bool:
+        """Return whether `reset` has made the state of a game for one."""
+        from textarena import SinglePlayerState
 
-    def _needs_more_players(self, cause: str) -> UnusableEnvironment:
+        return isinstance(getattr(self._unwrapped, "state", None), SinglePlayerState)
+
+    def _needs_more_players(self, cause: str = "") -> UnusableEnvironment:
         return UnusableEnvironment(
-            f"{self._name} does not start with one player ({cause}). Choose a game for one, or write an "
-            "environment that plays the opponents."
+            f"{self._name} is not a game for one player{cause}. Choose one that is, or write an environment "
+            "that plays the opponents."
         )
 
     @contextmanager
