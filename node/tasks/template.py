@@ -113,7 +113,7 @@ class ChatRenderer:
         if tools and not self._handles_tools:
             chat = self.with_tool_instructions(chat, tools)
             tools = []
-        if any("tool_calls" in message for message in chat) and not self._rendered_call:
+        if any("tool_calls" in message for message in chat) and not self.shows_calls:
             chat = list(map(with_calls_as_text, chat))
         text = self.render(chat, tools, inputs.kwargs if inputs else {})
         return self._bos + text if has_bos and not self._uses_chat_template else text
@@ -237,8 +237,13 @@ class ChatRenderer:
 
     @property
     def has_native_calls(self) -> bool:
-        """Whether the template shows tools, their calls and their results, in a format that we can parse."""
+        """Whether the template shows tools and their results, and has a format of calls that we can parse."""
         return self._native_call_format is not None
+
+    @property
+    def shows_calls(self) -> bool:
+        """Whether the template writes a message's `tool_calls`. LFM2's first expects them in the text."""
+        return bool(self._rendered_call)
 
     @cached_property
     def _control_token_start(self) -> re.Pattern[str]:

@@ -79,8 +79,10 @@ class ConversationRenderer:
     def _for_template(self, message: dict[str, Any]) -> dict[str, Any]:
         """Give a reply the form that this family's template takes."""
         call_format = self._template.call_format
-        if len(message.get("tool_calls", ())) > 1 and not isinstance(call_format, NativeCalls):
-            message = with_calls_as_text(message)  # Llama's template refuses more than one call.
+        # Llama's template refuses more than one call.
+        has_too_many = len(message.get("tool_calls", ())) > 1 and not isinstance(call_format, NativeCalls)
+        if has_too_many or not self._template.shows_calls:
+            message = with_calls_as_text(message)
         if REASONING in message:
             message = message | {call_format.reasoning_key: message[REASONING]}
         return message
@@ -110,7 +112,8 @@ class ConversationRenderer:
         placeholder: dict[str, Any] = {"role": "assistant", "content": PLACEHOLDER}
         if REASONING in reply:
             placeholder[REASONING] = _REPLY_REASONING
-        if "tool_calls" in reply and isinstance(self._template.call_format, NativeCalls):
+        ends_in_call = self._template.shows_calls and isinstance(self._template.call_format, NativeCalls)
+        if "tool_calls" in reply and ends_in_call:
             *first_calls, last_call = reply["tool_calls"]
             calls = [_with_argument(call, _EARLIER_TEXT) for call in first_calls]
             placeholder |= {"content": "", "tool_calls": [*calls, _with_argument(last_call, PLACEHOLDER)]}

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from ...config.settings import check_template_kwargs
-from ...records import unpack_ids
+from ...records import BYTES_PER_ID, unpack_ids
 from ..tool_calls import ToolCall
 from .query import MODEL_NAME, Choice, Draft, Query
 
@@ -165,7 +165,7 @@ def prompt_ids(choice: Choice) -> tuple[int, ...]:
 
 def usage(choices: Sequence[Choice], n: int) -> Json:
     """Count the tokens of a completion that has `n` choices for each prompt."""
-    prompt_tokens = sum(len(prompt_ids(choice)) for choice in choices[::n])
+    prompt_tokens = sum(len(choice.turn.segments[0].tokens) for choice in choices[::n]) // BYTES_PER_ID
     completion_tokens = sum(len(choice.turn.sampled_ids) for choice in choices)
     return {
         "prompt_tokens": prompt_tokens,

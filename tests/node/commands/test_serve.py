@@ -12,14 +12,17 @@ import torch
 from kit.models import EOS, tiny_model, tiny_tokenizer
 from kit.nodes import eventually
 from kit.reference_trainer import ReferenceTrainer
-from kit.runs import write_run
+from kit.runs import TRAINER, write_run
 from rollswarm.node.commands import serve as serving
 from rollswarm.node.errors import NodeError
 from rollswarm.node.inference.batch import DecodeBatch
+from rollswarm.node.owner.orders import sign_recovery
 from rollswarm.node.policy.compute import Compute
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.run.folder import Folder
+from rollswarm.node.run.state import Certificate
 from rollswarm.node.tasks.endpoint.generation import Generator
+from rollswarm.swarm import Identity
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.xdist_group("serve")]
 
@@ -167,6 +170,21 @@ async def test_new_weights_wait_for_the_open_requests_and_later_ones_get_them(
     assert ({chunk.model for chunk in chunks}, later.model) == ({"rollswarm@0"}, "rollswarm@1")
     model = await client.models.retrieve("rollswarm")
     assert (model.version, model.policy_hash) == (1, trainer.run.ledger.commit_of(1).policy_hash.hex())
+
+
+async def test_a_version_that_a_recovery_abandons_is_no_longer_served(tmp_path, model_folder):
+    run_file = write_run(tmp_path, model_folder, training={"groups_per_step": 1})
+    trainer = ReferenceTrainer(run_file, tmp_path / "home")
+    trainer.train(until=1)
+    parent = trainer.run.state
+    trainer.train(until=2)
+    async with served(trainer.folder) as client:
+        assert (await ask(client)).model == "rollswarm@2"
+        order = sign_recovery(parent, TRAINER.id, Identity.load(trainer.folder.owner_key))
+        trainer.run.ledger.append(Certificate.of(parent.build_order_commit(order), TRAINER))
+        while (response := await ask(client)).model == "rollswarm@2":
+            pass
+        assert response.model == "rollswarm@1"
 
 
 async def test_a_key_is_required_once_it_is_set_and_the_folder_is_left_as_it_was(trainer, monkeypatch):

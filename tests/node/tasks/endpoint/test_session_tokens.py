@@ -99,6 +99,7 @@ async def test_a_sampled_reply_keeps_its_tokens_however_the_client_echoes_it(con
         ("gemma4", "<turn|>", '<|tool_call>call:route{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>'),
         ("gptoss", "<|return|>", f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{HARMONY_CALL}"),
         ("lfm2_2_5", END, f"<|tool_call_start|>[route(city='Oslo')]<|tool_call_end|>{END}"),
+        ("lfm2", END, f"<|tool_call_start|>[route(city='Oslo')]<|tool_call_end|>{END}"),
         ("olmo3_instruct", END, f"<function_calls>route(city='Oslo')</function_calls>{END}"),
         ("llama3_1", "<|eot_id|>", '{"name":"route","parameters":{"city":"Oslo"}}<|eot_id|>'),
         ("mistral_medium_3_5", "</s>", '[TOOL_CALLS]route[ARGS]{"city":"Oslo"}</s>'),
