@@ -36,12 +36,11 @@ class Environment(Protocol):
 
 
 def is_environment(value: Any) -> bool:
-    """Return whether `value` is a class with the methods `reset` and `step`."""
-    if not (
-        inspect.isclass(value) and all(callable(getattr(value, name, None)) for name in ("reset", "step"))
-    ):
+    """Return whether `value` is a class with `reset`, and with a `step` that is not a tool."""
+    step = getattr(value, "step", None)
+    if not (inspect.isclass(value) and callable(step) and callable(getattr(value, "reset", None))):
         return False
-    returned = getattr(value.step, "__annotations__", {}).get("return")
+    returned = getattr(step, "__annotations__", {}).get("return")
     return getattr(returned, "__name__", returned) not in _TOOL_RESULT_TYPES
 
 

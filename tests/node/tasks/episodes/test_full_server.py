@@ -180,5 +180,5 @@ def test_a_generator_that_fails_for_a_while_never_changes_a_task(tmp_path):
             stage.suite.source.parts["tasks"]._make.cache_clear()
             assert stage.suite.source.at(99) == task
         outage.write_text("999")
-        with pytest.raises(TransientError, match="ConnectionError: down.* a seed that worked before"):
+        with pytest.raises(TransientError, match=r"ConnectionError: down.* a seed that worked before"):
             stage.suite.source.at(100)
