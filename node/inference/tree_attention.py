@@ -8,6 +8,7 @@ A pack may continue the tree of earlier packs, as an episode's turn does. It the
 values too, and its backward pass goes on through theirs.
 """
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,9 @@ SMALL_BLOCK = 128
 LARGE_BLOCK = 512
 _SHALLOW_TREE = 1024
 """On a CPU, a tree that is no deeper than this has small blocks."""
+# What a block costs a CPU beside its scores, counted in scores: to gather each key, and to run at all.
+_KEY_COST = 48
+_BLOCK_COST = 2048
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,12 @@ class _Block:
 
     queries: slice
     keys: slice | Tensor
+
+    @property
+    def cost(self) -> int:
+        """An estimate of its time on a CPU, in units of one query's score for one key."""
+        keys = self.keys.stop - self.keys.start if isinstance(self.keys, slice) else len(self.keys)
+        return keys * (self.queries.stop - self.queries.start + _KEY_COST) + _BLOCK_COST
 
 
 @dataclass(eq=False)
@@ -81,6 +91,8 @@ class TreeAttention(CustomAttention):
         self._nodes = _describe_nodes(parents)
         self._device_nodes = torch.from_numpy(self._nodes).to(device)
         self._depth = int(self._nodes[0].max()) + 1
+        self._row_starts = np.flatnonzero(np.array(parents[start:]) < start).tolist() if start else []
+        """The queries whose parent is in an earlier pack. Each begins a turn with a history of its own."""
         self._blocks: dict[AttentionParams, list[_Block]] = {}
 
     @property
@@ -114,8 +126,9 @@ class TreeAttention(CustomAttention):
             device = self._device_nodes.device
             is_shallow_on_cpu = device.type == "cpu" and self._depth <= _SHALLOW_TREE
             size = LARGE_BLOCK if has_fused_kernel(params, device) and not is_shallow_on_cpu else SMALL_BLOCK
-            starts = range(0, self._nodes.shape[1] - self._start, size)
-            self._blocks[params] = [self._block(slice(start, start + size), params) for start in starts]
+            count = self._nodes.shape[1] - self._start
+            spans = (slice(start, min(start + size, count)) for start in range(0, count, size))
+            self._blocks[params] = [block for span in spans for block in self._cheapest_blocks(span, params)]
         return self._blocks[params]
 
     def attend_block(
@@ -128,6 +141,19 @@ class TreeAttention(CustomAttention):
         if params.sliding_window:
             is_visible &= key_positions > query_positions - params.sliding_window
         return masked_attention(query, key, value, params, is_visible)
+
+    def _cheapest_blocks(self, queries: slice, params: AttentionParams) -> list[_Block]:
+        """Return one block for these queries, or one for each row if the rows share few of their keys.
+
+        A GPU gains more from large blocks than it loses to masked keys.
+        """
+        whole = self._block(queries, params)
+        cuts = [start for start in self._row_starts if queries.start < start < queries.stop]
+        if not cuts or not self._device_nodes.is_cpu:
+            return [whole]
+        spans = itertools.pairwise([queries.start, *cuts, queries.stop])
+        by_row = [self._block(slice(start, stop), params) for start, stop in spans]
+        return by_row if sum(block.cost for block in by_row) < whole.cost else [whole]
 
     def _block(self, queries: slice, params: AttentionParams) -> _Block:
         query_nodes = slice(self._start + queries.start, self._start + queries.stop)

@@ -6,6 +6,7 @@ from kit.models import ARCHITECTURES, VOCABULARY, chunks_of, plain_logits, tiny_
 from rollswarm.node.inference import tree_attention
 from rollswarm.node.inference.pack import TokenSequence
 from rollswarm.node.inference.packing import Packer
+from rollswarm.node.inference.prefix_tree import PrefixTree
 from rollswarm.node.policy.model import Policy
 from rollswarm.node.records import Rollout, Segment, pack_ids
 
@@ -82,6 +83,32 @@ def test_attention_over_many_completions_costs_far_less_than_the_packs_square():
         event.input_shapes for event in profile.events() if event.name == "aten::scaled_dot_product_attention"
     ]
     assert shapes and all(keys[2] < 150 for _, keys, *_ in shapes)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_turn_after_long_histories_attends_row_by_row_and_has_plain_gradients(architecture):
+    policy = tiny_policy(architecture)
+    packer, parameters = Packer(policy), list(policy.model.parameters())
+    assert packer.continued_size(1)
+    histories = [[row, *range(20, 220)] for row in range(4)]
+    first = PrefixTree.of(TokenSequence.of_turn(history[:-1], history[-1:]) for history in histories)
+    reply = list(range(230, 254))
+    second = PrefixTree.of((TokenSequence.of_turn(history, reply) for history in histories), first)
+    earlier = tree_attention.KeysAndValues()
+    packer.continue_pack(first, earlier, recompute=False)
+    later = tree_attention.KeysAndValues(earlier)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        logits = list(packer.continue_pack(second, later, recompute=False).sequence_logits())
+    scores = [event.input_shapes[0] for event in profile.events() if event.name.endswith("::softmax")]
+    fused = [event.input_shapes[1] for event in profile.events() if event.name.endswith("product_attention")]
+    assert max([shape[-1] for shape in scores] + [shape[2] for shape in fused]) == 201 + 23
+
+    expected = [plain_logits(policy.model, history, reply) for history in histories]
+    torch.testing.assert_close(logits, expected, atol=5e-5, rtol=0)
+    ours, theirs = (
+        torch.autograd.grad(torch.cat(each).square().mean(), parameters) for each in (logits, expected)
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
 
 
 def test_a_prompt_beyond_the_budget_is_still_shared():
