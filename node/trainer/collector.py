@@ -195,6 +195,8 @@ class RolloutCollector:
         """Drop every slot and lease, since `state` has another plan."""
         self.lease_table.clear(state.epoch, state.recipe.training.groups_per_step)
         self.sync_episodes()
+        # After a recovery, an equal slot may mean other weights.
+        self._compute.submit(self._packer.drop_cached, lambda _: True)
 
     def close(self) -> tuple[Contribution, ...]:
         """Take no more work, and return the credit that the run's last commit should hold."""

@@ -9,13 +9,14 @@ from contextlib import closing
 import pytest
 import torch
 
-from kit.models import plain_logits, tiny_model
+from kit.models import EOS, plain_logits, tiny_model
 from kit.nodes import hashes
 from kit.reference_trainer import ReferenceTrainer
 from kit.runs import FLOAT32
 from kit.tasks.episodes import write_game
 from kit.tasks.templates import tokenizer_of
 from rollswarm.node import check, evaluate
+from rollswarm.node.commands.audit_rollouts import recheck_step
 from rollswarm.node.monitor.archive import Archive
 from rollswarm.node.optim.examples import examples_of
 from rollswarm.node.optim.objective import Objective
@@ -201,3 +202,35 @@ async def test_two_trainers_play_an_agent_and_one_resumes_after_a_crash(swarm, t
     steps = [commit.metrics for commit in owner.commits() if "episodes/count" in commit.metrics]
     assert {(step["episodes/finished"], step["episodes/turns"]) for step in steps} == {(8, 5)}
     assert hashes(second.folder.path)[:2] == hashes(owner.folder.path)[:2]
+
+
+FAILS_AT_ONCE = """
+import itertools
+from agent import agent as play
+
+calls = itertools.count()
+
+async def agent(base_url, api_key, model, prompt):
+    if next(calls) < 5:
+        raise ValueError("not yet")
+    return await play(base_url, api_key, model, prompt)
+"""
+
+
+async def test_episodes_and_whole_groups_that_made_no_request_are_stored_shown_and_audited(
+    tmp_path, model_folder
+):
+    run_file = write_agent_run(tmp_path, model_folder, training={"groups_per_step": 2})
+    run_file.write_text(run_file.read_text().replace("agent.py:agent", "failing.py:agent"))
+    (tmp_path / "failing.py").write_text(FAILS_AT_ONCE)
+    machine = ReferenceTrainer(run_file, tmp_path / "home")
+    with closing(machine.context.suite):
+        machine.train(until=1)
+    commit, batch = machine.run.ledger.commit_of(1), machine.batch(1)
+    assert commit.metrics["episodes/agent_failed"] == 5 and not batch.groups[0].turns
+    machine.versions.checkout(0)
+    recheck_step(
+        machine.run.ledger.state_before(commit.height), commit, batch, (EOS,), lambda _: machine.packer
+    )
+    samples = (await Archive(machine.run, None).transcript(1, 1)).samples
+    assert sorted(len(sample.moves) for sample in samples) == [0, 5, 5, 5]

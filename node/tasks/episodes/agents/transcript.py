@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ....records import Ending, Episode, Rollout, Segment, join_turns
+from ....records import Ending, Episode, Rollout, join_turns
 from ...endpoint.session import Exchange, Session
 from ...rewards.protocol import escape_unprintable
 from ...task import Chat, Task, as_chat
@@ -91,10 +91,8 @@ def build_rollout(
         has_raised_at_limit=has_raised_at_limit,
         failure=failure and escape_unprintable(f"{agent_name} {failure}"),
     )
-    if not exchanges:
-        return Rollout(segments=(Segment(tokens=sampler.first_prompt),), stopped=False, episode=episode)
     turns = [exchange.turn for exchange in exchanges]
-    stopped = turns[-1].up_to_stop.stopped and ending is Ending.FINISHED
+    stopped = ending is Ending.FINISHED and turns[-1].up_to_stop.stopped
     return Rollout(segments=join_turns(turns), stopped=stopped, episode=episode)
 
 
