@@ -79,7 +79,7 @@ class Episode(Message):
     score: Annotated[float | None, Field(exclude=True)] = None
     """The sum of the environment's or the agent's rewards. None if it leaves that to the reward functions."""
     has_raised_at_limit: Annotated[bool, Field(exclude=True)] = False
-    """Whether its agent raised after a request was refused for the turn limit or the context."""
+    """Whether its agent raised at the turn limit or a full context, or its framework blamed the model."""
     failure: Annotated[str, Field(exclude=True)] = ""
     """The environment's or the agent's error message, if it failed."""
     environment: Annotated[Any, Field(exclude=True)] = None

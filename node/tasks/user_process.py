@@ -45,9 +45,12 @@ _CHILD_SCRIPT = (
 _OUR_PYTHON_SETUP = "sys.path[:] = sys.argv[3:]"
 _OTHER_PYTHON_SETUP = (
     "sys.path[:] = filter(None, sys.path); "
-    "package = sys.modules['rollswarm.node'] = type(sys)('rollswarm.node'); package.__path__ = sys.argv[3:]"
+    "sys.modules.update({name: type(sys)(name) for name in ('rollswarm', 'rollswarm.node')}); "
+    "sys.modules['rollswarm.node'].__path__ = sys.argv[3:]; "
+    "import pathlib; sys.modules.setdefault('pathlib._local', pathlib)"
 )
-"""Another interpreter keeps its own packages, and gets only this one from us."""
+"""Another interpreter keeps its own packages, and gets only this one from us. It may be older than Python
+3.13, whose pickles of paths name `pathlib._local`."""
 _WATCHDOG_SCRIPT = 'read _; kill -s KILL -- "-$0"'
 """Kills the child's process group once our end of a pipe is closed, however we died. A thread of the child
 could not do it, since a stuck function may hold the GIL."""

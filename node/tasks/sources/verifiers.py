@@ -1,9 +1,11 @@
 """The rows of "verifiers:ID", which a child process reads from the task set."""
 
+import json
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from ....swarm.wire import derive
 from ..episodes.agents.options import parse_options
 from ..episodes.agents.verifiers_env import TASK_COLUMN, TasksetHandler
 from ..episodes.agents.verifiers_options import VerifiersOptions
@@ -27,7 +29,9 @@ def read_taskset(name: str, folder: Path, options: dict[str, Any]) -> Rows:
     prompt_count = len(set(prompts))
     are_openings = prompt_count <= _FEW_PROMPTS and prompt_count < len(prompts)
     for number, (task, prompt) in enumerate(zip(tasks, prompts, strict=True), 1):
-        label = f"Task {number} of {name}." if are_openings or not prompt.strip() else prompt
+        label = prompt
+        if are_openings or not prompt.strip():  # The hash tells it from the same number in another split.
+            label = f"Task {number} of {name} ({derive(json.dumps(task, sort_keys=True)).hex()[:8]})."
         answer = {"answer": task["answer"]} if "answer" in task else {}
         yield number, {"prompt": label, TASK_COLUMN: task, **answer}
 

@@ -33,12 +33,22 @@ from .protocol import (
     Stop,
     Waiting,
 )
-from .variables import confine_defaults, endpoint_variables
+from .variables import confine_defaults, default_keys, endpoint_variables
 
 _MAX_REWARD = 1e27
 """The bound on one reward, so that an episode's sum stays a valid score."""
 _MAX_THREADS = 1 << 16
 """No limit in practice: threads start on demand, and the trainer bounds the episodes."""
+_MODEL_ERRORS = {
+    ("agents", "MaxTurnsExceeded"),
+    ("agents", "ModelBehaviorError"),
+    ("openai", "LengthFinishReasonError"),
+}
+"""By package and name: the model took too many turns, called a tool that is not there, or was cut off."""
+_LEAKED_KEY = (
+    "makes its key a default of its process, where other episodes would use it. Give the key only to its own "
+    "client, or drop the arguments base_url and api_key, and it gets a process with those defaults to itself"
+)
 
 _main_thread_jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 """None ends the process."""
@@ -52,8 +62,10 @@ class AgentHandler(RequestHandler):
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS, "agent"))
         self._is_shared = False
-        self._episodes: set[asyncio.Task[Any]] = set()
-        self._cancellable: dict[int, asyncio.Task[Any]] = {}
+        self._has_leaked_key = False
+        self._episodes: dict[asyncio.Task[Any], str] = {}
+        """The key of each episode that shares the process."""
+        self._cancellable: dict[int, asyncio.Task[Any] | None] = {}
         """The episodes that are not inside a plain function, by id."""
 
     @classmethod
@@ -126,15 +138,16 @@ class AgentHandler(RequestHandler):
         """Run an agent beside others."""
         task = asyncio.current_task()
         assert task is not None
-        self._episodes.add(task)
+        self._episodes[task] = request.arguments["api_key"]
         if self._spec.is_builtin or inspect.iscoroutinefunction(self._agent):
             result = self._call(request)
         else:
             result = await asyncio.to_thread(self._call, request)
-        self._cancellable[request.episode_id] = task
         outcome = result if isinstance(result, Outcome) else await self._finish(request, result)
-        del self._cancellable[request.episode_id]
-        self._episodes.remove(task)
+        self._has_leaked_key |= not default_keys().isdisjoint(self._episodes.values())
+        if self._has_leaked_key:
+            outcome = Outcome(request.episode_id, failure=_LEAKED_KEY)
+        del self._episodes[task]
         self._send(outcome)
 
     def _play_alone(self, request: Play) -> None:
@@ -180,10 +193,13 @@ class AgentHandler(RequestHandler):
             return self._failure(request, error)
 
     async def _finish(self, request: Play, result: Awaitable[Any]) -> Outcome:
+        self._cancellable[request.episode_id] = asyncio.current_task()
         try:
             return _outcome_of(request, await result)
         except BaseException as error:
             return self._failure(request, error)
+        finally:
+            del self._cancellable[request.episode_id]
 
     def _failure(self, request: Play, error: BaseException) -> Outcome:
         failure = f"raised {describe_error(error)}{format_error_line(error, self._spec.code.use)}"
@@ -191,7 +207,9 @@ class AgentHandler(RequestHandler):
             failure = str(error)
         elif not isinstance(error, asyncio.CancelledError):
             print("".join(traceback.format_exception(error)), end="")
-        return Outcome(request.episode_id, failure=failure, has_raised=True)
+        kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
+        blames_model = not kinds.isdisjoint(_MODEL_ERRORS)
+        return Outcome(request.episode_id, failure=failure, has_raised=True, blames_model=blames_model)
 
 
 def _inspect(use: str, function: Callable[..., Any]) -> AgentInfo:

@@ -78,6 +78,8 @@ class Outcome:
     """What went wrong, written to follow the agent's name."""
     has_raised: bool = False
     """Whether the failure is an exception, or a command's exit status."""
+    blames_model: bool = False
+    """Whether it is one of the exceptions by which a framework gives up on the model's replies."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ....config.settings import SourceSettings
 from ....config.user_code import CodeLoader
 from ....errors import NodeError
 from ....recipe import Episodes
-from ..specs import find_code
+from ..specs import find_code, find_env_spec
 from . import openenv_server, verifiers_options
 from .protocol import AgentSpec, builtin_code
 
@@ -25,10 +25,10 @@ _MAX_NAME = 80
 
 def find_agent_spec(source: SourceSettings, limits: Episodes, loader: CodeLoader) -> tuple[AgentSpec, bytes]:
     """Return the agent of a source that has one, and a digest of its code."""
-    if source.tools or source.environment:
+    if source.tools or source.environment or find_env_spec(source, limits, loader):
         raise NodeError(
-            f"{source.source} is played by an agent, which brings its own tools and environment. Remove "
-            "tasks.tools and tasks.environment, or set them only on the other sources of a mix."
+            f"{source.source} has both an agent and tools or an environment. An agent brings its own tools, "
+            "so remove one of them. In a mix, set each on its own source."
         )
     is_openenv = source.source.startswith(openenv_server.PREFIX)
     if is_openenv or source.source.startswith(verifiers_options.PREFIX):
@@ -66,7 +66,7 @@ def _find_command(command: Sequence[str], folder: Path) -> tuple[AgentSpec, byte
         raise NodeError("tasks.agent: an argument holds a null character. Remove it.")
     # An installed program may be another build, in another place, on each trainer.
     is_own = os.sep in program and Path(path).resolve().is_relative_to(folder.resolve())
-    hashed_program = _hash_argument(path, folder) if is_own else Path(program).name
+    hashed_program = _hash_argument(str(path), folder) if is_own else Path(program).name
     digest = derive(hashed_program, *(_hash_argument(argument, folder) for argument in arguments))
     name = shlex.join([Path(program).name, *arguments])[:_MAX_NAME]
     options = {"command": [str(Path(path).absolute()), *arguments], "folder": folder}

@@ -69,7 +69,8 @@ def build_rollout(
 ) -> Rollout:
     """Build the rollout of an episode that has ended. `has_rewards` says if [[rewards]] apply to its task."""
     exchanges = [session.exchanges[index] for index in order]
-    has_raised_at_limit = bool(outcome.has_raised and session.limit_reached and exchanges)
+    is_at_limit = outcome.blames_model or session.limit_reached is not None
+    has_raised_at_limit = outcome.has_raised and is_at_limit and bool(exchanges)
     failure = "" if has_raised_at_limit else _find_failure(session, outcome, has_rewards)
     ending = Ending.AGENT_FAILED if failure else session.limit_reached or Ending.FINISHED
     score = None if failure else outcome.reward

@@ -1,6 +1,7 @@
 """The environment variables that keep an agent's requests, and the owner's OpenAI key, on this machine."""
 
 import os
+import sys
 
 LOOPBACK_HOSTS = ("127.0.0.1", "localhost")
 
@@ -30,3 +31,19 @@ def confine_defaults() -> None:
     if exempt != "*":
         exempt = ",".join(filter(None, (exempt, *LOOPBACK_HOSTS)))
     os.environ.update(no_proxy=exempt, NO_PROXY=exempt)
+
+
+def default_keys() -> set[str]:
+    """Return the keys that the usual libraries give to a client that names none, in this process."""
+    openai, litellm, agents = (
+        getattr(sys.modules.get(name), "__dict__", {})
+        for name in ("openai", "litellm", "agents.models._openai_shared")
+    )
+    keys = (
+        os.environ.get("OPENAI_API_KEY"),
+        openai.get("api_key"),
+        litellm.get("api_key"),
+        agents.get("_default_openai_key"),
+        getattr(agents.get("_default_openai_client"), "api_key", None),
+    )
+    return {key for key in keys if isinstance(key, str)}

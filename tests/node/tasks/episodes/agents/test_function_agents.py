@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from kit.tasks.agents import CLIENT, agent_stage, recording_server, wait_for_exit
-from kit.tasks.episodes import staged
+from kit.tasks.episodes import GAME, staged
 from rollswarm.node import NodeError
 from rollswarm.node.records import Ending, split_turns, unpack_ids
 from rollswarm.node.tasks.episodes.agents import process
@@ -258,6 +258,17 @@ def test_the_owners_key_and_proxy_get_nothing_but_an_explicit_judge_is_reached(t
         assert judge.next_path() == "/for-the-judge" and outside.paths.empty()
 
 
+def test_an_agent_that_shares_its_key_with_the_others_in_its_process_is_not_scored(tmp_path):
+    code = """
+    def agent(base_url, api_key):
+        os.environ["OPENAI_API_KEY"] = api_key
+        return len(ask(base_url, os.environ["OPENAI_API_KEY"], [user("Go")]))
+    """
+    with agent_stage(tmp_path, code) as stage:
+        group = stage.play(["a"], ["b"])
+    assert all("makes its key a default" in failure for failure in failures(group))
+
+
 def test_a_function_can_be_passed_as_an_object():
     client = CLIENT
 
@@ -277,7 +288,9 @@ def test_a_function_can_be_passed_as_an_object():
         ("class agent: ...", {}, "is a class"),
         ("import nowhere", {}, "cannot be run: ModuleNotFoundError"),
         ("def agent(): ...", {"tools": ["builtin:calculator"]}, "brings its own tools"),
+        (f"{GAME}\ndef agent(): ...", {"source": "agent.py:Walk"}, "both an agent and .* an environment"),
     ],
+    ids=["argument", "positional", "class", "import", "tools", "environment"],
 )
 def test_a_wrong_agent_is_refused_at_launch(tmp_path, code, tasks, message):
     children = set(psutil.Process().children())

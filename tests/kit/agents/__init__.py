@@ -1,0 +1,1 @@
+"""Agents and environments as their libraries' users write them. None of them knows of rollswarm."""
