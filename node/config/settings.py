@@ -179,9 +179,10 @@ class TaskSettings(CommonTaskSettings):
 
     source: NameOrPath | None = None
     """Where the tasks come from: a JSONL, JSON, CSV, TSV or Parquet file, `"hf:NAME"` for a Hugging Face data
-    set, `"gym:NAME"` for reasoning-gym, `"textarena:ID"` for a TextArena game, `"builtin:arithmetic"`, or
-    your own function or environment as `"FILE.py:NAME"`. Leave it unset only if you set `mix`. TRL:
-    `train_dataset`; verl: `data.train_files`."""
+    set, `"gym:NAME"` for reasoning-gym, `"textarena:ID"` for a TextArena game, `"openenv:URL"` for an OpenEnv
+    server, `"verifiers:ID"` for a verifiers environment, `"builtin:arithmetic"`, or your own function or
+    environment as `"FILE.py:NAME"`. Leave it unset only if you set `mix`. TRL: `train_dataset`; verl:
+    `data.train_files`."""
     mix: Annotated[tuple[SourceSettings, ...], Field(max_length=MAX_SOURCES)] = ()
     """Several sources in place of `source`, each under its own `[[tasks.mix]]`. A source takes the settings
     that it leaves unset from `[tasks]`, except for `options`, `held_out` and `difficulty`, which can only be
