@@ -515,6 +515,8 @@ class Recipe(Message):
     curriculum: Curriculum = Curriculum()
     sources: Annotated[tuple[SourceSpec, ...], Field(max_length=MAX_SOURCES)] = ()
     """The task sources. Empty if the run has a single source with no difficulty levels."""
+    agent_sources: Annotated[tuple[SourceName, ...], Field(max_length=MAX_SOURCES)] | None = None
+    """The sources that have an agent, if any do. An audit holds the episodes of others to stricter rules."""
 
     @model_validator(mode="after")
     def _some_source_is_drawn(self) -> Self:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -54,6 +54,8 @@ _BAN_TOLERANCE_SCALE = 0.8
 
 Our arithmetic is not the trainer's, and a cheat may stay right at the limit so that its ban looks unfounded.
 """
+_MAX_REPEATS = 2 * MAX_TURNS
+"""How often an agent may have made one request, counting those that it gave up on."""
 _NOT_SIGNED = "what was trained on is not what the worker signed"
 _WRONG_JOB = "its lease is not the job of its slot"
 
@@ -142,6 +144,7 @@ def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], pac
     """Check each answer against its proof, and each turn of each rollout against the row that it came from.
 
     What an environment or an agent put into a prompt cannot be checked, so it is taken on the trainer's word.
+    So is which requests an agent made, and which replies it waited for.
     """
     sampling = state.recipe.sampling
     if len(group.rollouts) != sampling.group_size or not all(map(_segments_alternate, group.rollouts)):
@@ -151,6 +154,7 @@ def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], pac
         answers = _recheck_answers(state, group, stop_ids, packer)
     finally:
         packer.drop_cached(lambda slot: slot == group.slot)
+    has_agent = group.slot.source in (state.recipe.agent_sources or ())
     all_origins = group.origins()
     used_rows = Counter(origin for origins in all_origins for origin in origins)
     for sample, (rollout, origins) in enumerate(zip(group.rollouts, all_origins, strict=True)):
@@ -158,10 +162,19 @@ def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], pac
             if turn >= len(answers) or row >= len(answers[turn].rollouts) or used_rows[turn, row] > 1:
                 raise BadMessage("it has a turn without an answer of its own")
             job, verified = answers[turn]
-            if not _has_right_seed(job, job.rows[row], sample) or prompt != job.rows[row].prompt:
+            seeds = _allowed_seeds(job, job.rows[row], sample, _MAX_REPEATS if has_agent else 1)
+            if prompt != job.rows[row].prompt or job.rows[row].sample not in seeds:
                 raise BadMessage(_WRONG_JOB)
-            if not _reply_matches(rollout, reply, verified[row]):
+            if not _reply_matches(rollout, reply, verified[row], may_be_cut=has_agent or bool(sampling.stop)):
                 raise BadMessage(_NOT_SIGNED)
+
+    rows = [(job.nonce, row) for job, _ in answers for row in job.rows]
+    if len(set(rows)) < len(rows) or not (has_agent or len(rows) == len(used_rows)):
+        raise BadMessage("it has answers that repeat others, or that no rollout uses")
+    has_own_limits = any(row.limit != sampling.max_tokens for _, row in rows)
+    has_branches = any(segment.after for rollout in group.rollouts for segment in rollout.segments)
+    if (has_own_limits or has_branches) and not has_agent:
+        raise BadMessage(_WRONG_JOB)
 
 
 def _recheck_answers(
@@ -179,9 +192,8 @@ def _recheck_answers(
             rows = tuple(row for row in job.rows if row.limit <= sampling.max_tokens)
             expected = expected.model_copy(update={"rows": rows, "may_continue": True})
         elif answers and group.has_episodes:  # Release 0.1.0 gave each turn of a group a nonce of its own.
-            rows = tuple(row for row in job.rows if row.limit == sampling.max_tokens)
             nonce = derive("next turn", answers[-1].job.nonce)
-            expected = expected.model_copy(update={"rows": rows, "nonce": nonce})
+            expected = expected.model_copy(update={"rows": job.rows, "nonce": nonce})
         elif answers:
             raise BadMessage(f"it has {len(group.turns)} turns, and its rollouts do not")
         if lease.slot != group.slot or job != expected or group.temperature != job.temperature:
@@ -195,11 +207,11 @@ def _recheck_answers(
     return answers
 
 
-def _has_right_seed(job: Job, row: Row, sample: int) -> bool:
-    """Return whether a row has a seed that rollout `sample` gets for such a request."""
+def _allowed_seeds(job: Job, row: Row, sample: int, repeats: int) -> Iterable[int]:
+    """Return the seeds that rollout `sample` gets if it makes a row's request so many times."""
     if not job.may_continue:
-        return row.sample == sample
-    return row.sample in itertools.islice(turn_seeds(sample, row.prompt, row.limit), 2 * MAX_TURNS)
+        return [sample]
+    return itertools.islice(turn_seeds(sample, row.prompt, row.limit), repeats)
 
 
 def _verify_leniently(
@@ -242,13 +254,13 @@ def _segments_alternate(rollout: Rollout) -> bool:
     return is_sampled == [False, True] * turns and (turns > 0 or rollout.reward is None)
 
 
-def _reply_matches(stored: Rollout, trained: Segment, verified: Rollout) -> bool:
+def _reply_matches(stored: Rollout, trained: Segment, verified: Rollout, *, may_be_cut: bool) -> bool:
     """Return whether a reply that was trained on is the completion that the worker signed.
 
-    An episode's may be a prefix of it, since it ends at any stop string. A plain rollout is stored whole.
+    With `may_be_cut`, an episode's may end early, at a stop string. A plain rollout is always stored whole.
     """
     _, signed = verified.segments
-    size = len(trained.tokens) if stored.episode else len(signed.tokens)
+    size = len(trained.tokens) if stored.episode and may_be_cut else len(signed.tokens)
     recomputed_logprobs = (signed.behaviour_logprobs or b"")[:size]
     stored_logprobs = trained.behaviour_logprobs or b""
     return (

@@ -7,6 +7,7 @@ committed. A trainer computes a one-pass gradient a group at a time instead: see
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from time import monotonic
 
 import numpy as np
@@ -152,7 +153,7 @@ class Updater:
                 self._reference.packer,
                 progress,
                 micro_batching,
-                self._pause_between_packs,
+                partial(self._pause_between_packs, step),
             )
         return self._with_known_norm(gradient)
 
@@ -167,7 +168,7 @@ class Updater:
             objective,
             self._reference.packer,
             config,
-            self._pause_between_packs,
+            partial(self._pause_between_packs, step),
         )
 
     def with_repeatable_logprobs(self, group: Group) -> Group:
@@ -179,7 +180,9 @@ class Updater:
         with self._timed("learning"):
             return with_repeatable_logprobs(self.packer, group, self._objective_of(step))
 
-    def _pause_between_packs(self) -> None:
+    def _pause_between_packs(self, step: int) -> None:
+        if step <= self._run.state.step:  # A replay's version may be many patches away from any answer's.
+            return
         held = self.versions.held
         self.between_packs()
         if held is not None:

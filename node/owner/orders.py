@@ -316,7 +316,7 @@ def _flatten(
     model_name: str, revision: str | None, lora: dict[str, object] | None, recipe: Recipe
 ) -> dict[str, object]:
     """Return every setting of a run by its dotted name, such as `training.steps`."""
-    sections = recipe.model_dump(exclude={"tasks", "rewards", "loss_function", "sources"})
+    sections = recipe.model_dump(exclude={"tasks", "rewards", "loss_function", "sources", "agent_sources"})
     if recipe.share is None:
         del sections["share"]
     if lora is not None:

@@ -131,6 +131,12 @@ class LeaseTable:
         """Fill a slot with its episodes, which have all ended."""
         self._slots.finish_episodes(state, rollouts)
 
+    def restart_episodes(self, state: SlotState) -> None:
+        """Discard what a slot's unfinished episodes have come to, so that they can be played again."""
+        for turn in state.turns:
+            self.pending_credit.count_refusal(turn.answer.signer, DiscardReason.STALE)
+        self._slots.restart(state)
+
     def is_in_step(self, lease: Lease) -> bool:
         """Return whether a lease is for an open job of episodes that have all taken each turn together."""
         state = self._slots.open_job(lease)
@@ -157,6 +163,10 @@ class LeaseTable:
     def has_busy_worker(self, now: float) -> bool:
         """Return whether a trusted worker is at work for us, and not overdue."""
         return len(self._leases.busy_workers()) > len(self._leases.overdue_workers(now))
+
+    def has_live_worker(self, now: float) -> bool:
+        """Return whether any worker has asked for work lately, or is at work and not overdue."""
+        return bool(self._recent_workers.active(now)) or self.has_busy_worker(now)
 
     def expel(self, worker: str, committed: int) -> None:
         """Forget a worker that has lost its right to work, and its groups of the steps after `committed`."""

@@ -249,14 +249,20 @@ class SlotTable:
         """Restart each slot after step `committed` in which the worker had a turn, and count those turns."""
         discarded_turns = 0
         for step, states in self._steps.items():
-            for index, state in states.items() if step > committed else ():
+            for state in states.values() if step > committed else ():
                 for job_state in state.jobs.values():
                     job_state.records.pop(worker, None)
                 if turns := sum(turn.answer.signer == worker for turn in state.turns):
-                    states[index] = self._new_state(state.slot, state.first_job, state.has_episodes)
-                    self._taken_steps.discard(step)
+                    self.restart(state)
                     discarded_turns += turns
         return discarded_turns
+
+    @_changes_slots
+    def restart(self, state: SlotState) -> None:
+        """Give a slot a new state, with no answer and no lease."""
+        slot = state.slot
+        self._steps[slot.step][slot.index] = self._new_state(slot, state.first_job, state.has_episodes)
+        self._taken_steps.discard(slot.step)
 
     def _new_state(self, slot: Slot, job: Job, has_episodes: bool) -> SlotState:
         jobs = {} if has_episodes else {0: JobState(slot, job, self._policy_hash_of(slot.version))}

@@ -1,6 +1,9 @@
 """Samples and scores the held-out tasks, with the same sampling seeds for every version."""
 
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from queue import Empty, SimpleQueue
 
@@ -14,6 +17,8 @@ from .scores import ScoredGroup
 from .suite import TaskSuite
 from .task import Task
 
+_BACKGROUND_SHARE = 1 / 4
+"""The share of the places that an evaluation takes while no commit waits for it."""
 _WAVE_GAP_SECONDS = 0.1
 """A wave of jobs is complete once no other has come for this long."""
 
@@ -83,16 +88,22 @@ class LocalGroups:
     """The groups of some tasks, whose jobs the caller generates in waves. Close it to end their episodes."""
 
     def __init__(
-        self, suite: TaskSuite, prompts: Prompts, tasks: Sequence[Task], first_jobs: Sequence[Job]
+        self,
+        suite: TaskSuite,
+        prompts: Prompts,
+        tasks: Sequence[Task],
+        first_jobs: Sequence[Job],
+        is_in_background: Callable[[], bool] = lambda: False,
     ) -> None:
+        """While `is_in_background` holds, most places for environments and agents are left to training."""
+        self._runner = suite.episode_runner
+        self._prompts = prompts
+        self._is_in_background = is_in_background
+        self._waiting = deque(zip(tasks, first_jobs, strict=True))
+        self._groups: list[Future[Sequence[Rollout]]] = []
         self._news = SimpleQueue[JobRequest | None]()
         """None says that a group has ended."""
-        self._groups = [
-            suite.episode_runner.play(task, prompts, job, self._news.put)
-            for task, job in zip(tasks, first_jobs, strict=True)
-        ]
-        for group in self._groups:
-            group.add_done_callback(lambda _: self._news.put(None))
+        self._lock = threading.Lock()
 
     @property
     def rollouts(self) -> list[tuple[Rollout, ...]]:
@@ -102,7 +113,7 @@ class LocalGroups:
     def next_wave(self) -> list[JobRequest]:
         """Wait for jobs, and return those that come together. Return none once every group has ended."""
         wave: list[JobRequest] = []
-        while len(wave) < self._count_running():
+        while len(wave) < self._start_groups():
             try:
                 request = self._news.get(timeout=_WAVE_GAP_SECONDS if wave else None)
             except Empty:
@@ -111,16 +122,29 @@ class LocalGroups:
         return wave
 
     def close(self) -> None:
-        """Cancel the groups that have not ended."""
-        for group in self._groups:
-            group.cancel()
+        """Cancel the groups that have not ended. Another thread may be in `next_wave`."""
+        with self._lock:
+            self._waiting.clear()
+            for group in self._groups:
+                group.cancel()
 
-    def _count_running(self) -> int:
-        """Count the groups that have not ended. Raises the error of one that has failed."""
-        ended = [group for group in self._groups if group.done()]
-        for group in ended:
-            group.result()
-        return len(self._groups) - len(ended)
+    def _start_groups(self) -> int:
+        """Start the groups that may start, and count those that run. Raises the error of one that failed."""
+        with self._lock:
+            ended = [group for group in self._groups if group.done()]
+            for group in ended:
+                group.result()
+            running = len(self._groups) - len(ended)
+            while self._waiting and self._may_start(self._waiting[0][0], running):
+                task, job = self._waiting.popleft()
+                self._groups.append(self._runner.play(task, self._prompts, job, self._news.put))
+                self._groups[-1].add_done_callback(lambda _: self._news.put(None))
+                running += 1
+            return running
+
+    def _may_start(self, task: Task, running: int) -> bool:
+        is_limited = task.source in self._runner.sources and self._is_in_background()
+        return not is_limited or running < max(_BACKGROUND_SHARE * self._runner.places, 1)
 
 
 def sample_episodes(

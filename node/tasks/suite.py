@@ -146,6 +146,7 @@ class TaskSuite:
                 digest=derive(self.source.digest, *hashed_settings, *self.episode_runner.digests),
             ),
             sources=source_terms,
+            agent_sources=tuple(source.name for source in sources if source.has_agent) or None,
             episodes=settings.episodes,
             curriculum=settings.curriculum,
             rewards=self.scorer.fingerprints,

@@ -137,11 +137,21 @@ class RolloutCollector:
 
     def sync_episodes(self) -> None:
         """Start, finish and cancel groups of episodes to match the slots, and free unused caches."""
-        self._episodes.sync(self._context.value)
+        self._episodes.sync(self._context.value, is_suspended=self._episodes_may_block_commit())
         past = self._cached_slots - {state.slot for state in self.lease_table.unfinished_episodes()}
         if past and not self.is_verifying:
             self._cached_slots -= past
             self._compute.submit(self._packer.drop_cached, past.__contains__)
+
+    def _episodes_may_block_commit(self) -> bool:
+        """Return whether a commit waits for an evaluation, and no worker is there to finish our episodes.
+
+        Those may hold every place that the evaluation's episodes need.
+        """
+        eval_queue = self.lease_server.eval_queue
+        if not eval_queue.is_urgent or eval_queue.has_worker:
+            return False
+        return not self.lease_table.has_live_worker(self._clock())
 
     def report_worker_supply(self, step: int, wanted: int) -> None:
         """Tell the other trainers whether workers are coming to fill our `wanted` slots of `step`."""
@@ -262,6 +272,8 @@ class RolloutCollector:
 
     def _on_ledger_change(self, change: LedgerChange) -> None:
         """Apply pauses, bans and revocations here too, whichever trainer committed them."""
+        if change.rewind is not None:  # The leases name versions that may now be other weights.
+            self.reset(self._run.state)
         self.lease_table.set_paused(self._run.state.paused)
         self.lease_server.follow_numerics()
         for commit in change.commits:

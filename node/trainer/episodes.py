@@ -30,9 +30,10 @@ class EpisodeDriver:
         jobs = (job_state for state in self._groups for job_state in state.jobs.values())
         return bool(self._groups) and not any(job_state.is_open for job_state in jobs)
 
-    def sync(self, context: TrainingContext) -> None:
+    def sync(self, context: TrainingContext, *, is_suspended: bool = False) -> None:
         """Finish the slots whose episodes have ended, and start and cancel groups to match the lease table.
 
+        While `is_suspended`, no group runs. Each starts over afterwards, and gets the same replies.
         Raises what has gone wrong in a group.
         """
         wanted = dict.fromkeys(self._lease_table.unfinished_episodes())
@@ -43,8 +44,11 @@ class EpisodeDriver:
                 self._lease_table.finish_episodes(state, self._groups.pop(state).result())
                 del wanted[state]
                 self._lease_server.worker_called.notify()
+            elif is_suspended:
+                self._groups.pop(state).cancel()
+                self._lease_table.restart_episodes(state)
         for state in wanted:
-            if state not in self._groups:
+            if state not in self._groups and not is_suspended:
                 self._start(context, state)
         warnings = context.suite.episode_runner.warnings
         while warnings:

@@ -86,6 +86,11 @@ class EvalQueue:
         """The ids of the local workers."""
         return self._workers.keys()
 
+    @property
+    def has_worker(self) -> bool:
+        """Whether a local worker can be counted on."""
+        return bool(self._present_workers())
+
     def add_worker(self, worker: str) -> None:
         """Let a key take pieces. It must be that of an honest process that this trainer has started."""
         self._workers[worker] = _LocalWorker()

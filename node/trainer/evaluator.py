@@ -262,7 +262,8 @@ class Evaluator:
         tasks = await asyncio.to_thread(tasks_to_evaluate, self._run, context, step, self._activity)
         stop_ids = self._run.manifest.model.stop_ids
         first_jobs = await asyncio.to_thread(eval_jobs, suite, context.prompts, tasks, stop_ids)
-        with closing(LocalGroups(suite, context.prompts, tasks, first_jobs)) as groups:
+        groups = LocalGroups(suite, context.prompts, tasks, first_jobs, lambda: not self._queue.is_urgent)
+        with closing(groups):
             while wave := await asyncio.to_thread(groups.next_wave):
                 await self._answer(wave)
             rollouts = groups.rollouts

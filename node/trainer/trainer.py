@@ -134,7 +134,7 @@ class Trainer:
                 self._state_sync.become_voter(),
                 self._collector.publish_bans(self._consensus),
                 self._collector.lease_server.offer_evaluations(),
-                self._turn_verifier.run(),
+                self._verify_turns(),
                 self._evaluator.run(),
                 self._stop_if_revoked(),
                 self._orders.run(),
@@ -157,6 +157,11 @@ class Trainer:
         await asyncio.gather(
             node.ledger_sync.drain(), node.ledger_sync.acknowledge_end(*node.connected_trainers())
         )
+
+    async def _verify_turns(self) -> None:
+        """Verify episodes' turns until cancelled. One whose version a recovery abandons gets no verdict."""
+        while True:
+            await self._node.ledger_sync.until_rewound(self._turn_verifier.run())
 
     async def _loop(self) -> None:
         """Act until the run has ended."""

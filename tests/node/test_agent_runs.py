@@ -1,5 +1,6 @@
 """Runs with an agent on the `openai` client: what is trained on, and that faults change none of it."""
 
+import asyncio
 import json
 import random
 import signal
@@ -22,7 +23,9 @@ from rollswarm.node.optim.examples import examples_of
 from rollswarm.node.optim.objective import Objective
 from rollswarm.node.records import Batch, OrderKind
 from rollswarm.node.report.activity import Phase
+from rollswarm.node.rollouts import reputation
 from rollswarm.node.run.folder import Folder
+from rollswarm.node.trainer.evaluator import Evaluator
 
 pytestmark = pytest.mark.slow
 
@@ -234,3 +237,32 @@ async def test_episodes_and_whole_groups_that_made_no_request_are_stored_shown_a
     )
     samples = (await Archive(machine.run, None).transcript(1, 1)).samples
     assert sorted(len(sample.moves) for sample in samples) == [0, 5, 5, 5]
+
+
+async def test_an_evaluation_leaves_places_to_training_and_gets_them_all_when_the_workers_have_left(
+    swarm, tmp_path, model_folder, monkeypatch
+):
+    monkeypatch.setattr(reputation, "ACTIVE_SECONDS", 1.0)
+    tables = {
+        "training": {"steps": 10**6, "groups_per_step": 2, "max_lag": 2},
+        "eval": {"tasks": 10, "every": 2},
+    }
+    owner = swarm.train(write_agent_run(tmp_path / "run", model_folder, **tables))
+    worker = swarm.join_as_worker(await owner.invite())
+    answer, before_commit, released = Evaluator._answer, Evaluator.before_commit, asyncio.Event()
+
+    async def held_back(evaluator, wave):
+        if evaluator._run.state.step >= 2:
+            await released.wait()
+        await answer(evaluator, wave)
+
+    async def worker_leaves(evaluator, update):
+        if update.step == 4:  # Its commit needs the score of step 2, whose first episodes hold places.
+            worker.task.cancel()
+            released.set()
+        return await before_commit(evaluator, update)
+
+    monkeypatch.setattr(Evaluator, "_answer", held_back)
+    monkeypatch.setattr(Evaluator, "before_commit", worker_leaves)
+    await owner.until(lambda state: state.step >= 4)
+    assert owner.commits()[-1].late_score.metrics["eval_scored"] == 10

@@ -15,15 +15,18 @@ from rollswarm.node.inference.engine import TransformersEngine
 from rollswarm.node.inference.packing import Packer
 from rollswarm.node.optim.one_pass import OnePassGradient
 from rollswarm.node.optim.updater import Updater
-from rollswarm.node.records import Ban, OrderKind
+from rollswarm.node.owner.orders import sign_recovery
+from rollswarm.node.records import REJECTIONS, Ban, OrderKind
 from rollswarm.node.report.activity import Phase
 from rollswarm.node.rollouts import reputation
+from rollswarm.node.run.state import Certificate
 from rollswarm.node.tasks.episodes import sampler
 from rollswarm.node.tasks.rewards import runner
 from rollswarm.node.tasks.rewards.protocol import Outage
 from rollswarm.node.tasks.suite import TaskSuite
 from rollswarm.node.trainer.verifier import Verifier
 from rollswarm.node.training import reward_retries
+from rollswarm.swarm import Identity
 
 STEPS = 4
 GROUPS = 6
@@ -191,6 +194,31 @@ async def test_episodes_that_advance_apart_leave_one_machines_policy(
         patched.setattr(sampler, "MAX_GROUP_SIZE", 3)  # No job holds a whole group of four.
         home = await run_to_the_end(swarm, run_file)
     assert_one_machines_policy(home, run_file)
+
+
+@pytest.mark.slow
+async def test_a_turn_whose_version_a_recovery_abandons_gets_no_verdict(
+    swarm, tmp_path, model_folder, monkeypatch
+):
+    tables = {"training": {"steps": 10**6, "groups_per_step": 2}, "eval": {"tasks": 0}}
+    owner = swarm.train(write_game(tmp_path / "run", model_folder, **tables))
+    swarm.join_as_worker(await owner.invite())
+    verify = Verifier.verify
+
+    async def recover_first(verifier, answer, *rest):
+        run, me = owner.node.run, owner.folder.identity()
+        if answer.record.lease.slot.version >= 2 and not run.state.epoch:
+            parent = run.ledger.state_before(run.ledger.commit_of(2).height)
+            order = sign_recovery(parent, me.id, Identity.load(owner.folder.owner_key))
+            owner.node.ledger_sync.append([Certificate.of(parent.build_order_commit(order), me)])
+        return await verify(verifier, answer, *rest)
+
+    monkeypatch.setattr(Verifier, "verify", recover_first)
+    await owner.until(lambda state: state.epoch and state.step >= 3)
+    refusals = {
+        reason for commit in owner.commits() for credit in commit.contributions for reason in credit.rejected
+    }
+    assert not refusals & REJECTIONS
 
 
 @pytest.mark.slow

@@ -41,7 +41,9 @@ class EpisodeRunner:
 
     def __init__(self, settings: Settings, loader: CodeLoader) -> None:
         step_rollouts = settings.training.groups_per_step * settings.sampling.group_size
-        capacity = Capacity(settings.episodes.max_concurrent or step_rollouts)
+        self.places = settings.episodes.max_concurrent or step_rollouts
+        """How many environments and agents may be open at once."""
+        capacity = Capacity(self.places)
         self.warnings: deque[str] = deque()
         """What the owner should be told. Whoever shows one removes it."""
         self._max_turns = settings.episodes.max_turns

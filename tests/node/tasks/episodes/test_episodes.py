@@ -142,7 +142,12 @@ def test_an_audit_checks_every_turn_and_how_they_join(machine):
             for rollout in group.rollouts
         )
 
+    def cut_short(rollout):
+        cut = rollout.model_copy(update={"cut": 1}).up_to_stop
+        return rollout.model_copy(update={"segments": cut.segments})
+
     audit()
+    without_last_turn = tuple(one.model_copy(update={"segments": one.segments[:4]}) for one in group.rollouts)
     lease = group.turns[1].lease.open(Lease)
     forged = signed_answer_for(lease, cheats.own_dice(machine.versions.checkout(0), [lease.job])[0], WORKER)
     for changes, cause in [
@@ -152,6 +157,9 @@ def test_an_audit_checks_every_turn_and_how_they_join(machine):
         ),
         ({"turns": group.turns[:2]}, "a turn without an answer"),
         ({"rollouts": (group.rollouts[0], *group.rollouts[:-1])}, "a turn without an answer"),
+        ({"turns": (*group.turns, group.turns[0])}, "repeat others"),
+        ({"rollouts": without_last_turn}, "no rollout uses"),
+        ({"rollouts": tuple(map(cut_short, group.rollouts))}, "signed"),
         ({"rollouts": group.rollouts[::-1]}, "not the job of its slot"),
         ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7])))}, "not the job of its slot"),
         ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7]), behaviour_logprobs=bytes(4)))}, "signed"),
