@@ -20,6 +20,11 @@ BACKSLASH_ADVICE = "Write paths with /, and other text that has a backslash in '
 
 IS_MISSING = "is missing. A run needs [model] name, [tasks] source and [[rewards]] use."
 
+_AGENT_FORMS = (
+    'give a function, as "FILE.py:NAME", or a command, as a list of 1 to 256 words in quotes, such as '
+    '["node", "agent.js"].'
+)
+
 _MAX_LINE_CHARS = 200
 _MAX_NAME_CHARS = 100
 _MAX_VALUE_CHARS = 60
@@ -150,7 +155,12 @@ def explain_validation_error(error: ValidationError, schema: type[BaseModel]) ->
     problem = unknown_names[0] if unknown_names else problems[0]
     kind = problem["type"]
     location = problem["loc"]
+    is_agent = location[:1] == ("tasks",) and location[-2:-1] == ("agent",)
+    if is_agent:
+        location = location[:-1]  # It may be text or a list, and pydantic adds which of them it tried.
     name = format_location(location)
+    if is_agent and not isinstance(problem["input"], str):
+        return f"{name}: {_AGENT_FORMS}"
     is_difficulty = location[:1] == ("tasks",) and "difficulty" in location
     if is_difficulty and kind in ("missing", "tuple_type", "too_long"):
         return f"{name.removesuffix('[2]')}: give the lowest level and the highest, as [1, 10]."

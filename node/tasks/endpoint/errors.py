@@ -42,6 +42,8 @@ def invalid_field(error: ValidationError) -> ApiError:
         message = f"Missing required parameter: '{param}'."
         return ApiError(message, code="missing_required_parameter", param=param)
     reason = problem["msg"].removeprefix("Value error, ")[:300]
+    if problem["type"] == "model_type":  # pydantic would name a class of ours.
+        reason = "Input should be an object"
     return ApiError(f"Invalid value for '{param}': {reason}.", code="invalid_value", param=param)
 
 

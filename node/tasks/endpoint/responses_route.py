@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Discriminator, Field, Tag, field_validator
+from pydantic import BaseModel, Discriminator, Field, Tag, field_validator, model_validator
 
 from .errors import unsupported
 from .messages import (
@@ -51,13 +51,14 @@ class _Reasoning(BaseModel):
     summary: Content = None
 
 
+# A tag has a space, so that `invalid_field` does not take it for the name of a field.
 _Item = Annotated[
-    Annotated[Message, Tag("message")]
-    | Annotated[_FunctionCall, Tag("function_call")]
-    | Annotated[_FunctionOutput, Tag("function_call_output")]
-    | Annotated[_Reasoning, Tag("reasoning")],
+    Annotated[Message, Tag("message item")]
+    | Annotated[_FunctionCall, Tag("function_call item")]
+    | Annotated[_FunctionOutput, Tag("function_call_output item")]
+    | Annotated[_Reasoning, Tag("reasoning item")],
     Discriminator(
-        lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None,
+        lambda item: f"{item.get('type') or 'message'} item" if isinstance(item, dict) else None,
         custom_error_type="item_type",
         custom_error_message="An item must be a message, reasoning, function_call or function_call_output",
     ),
@@ -66,6 +67,13 @@ _Item = Annotated[
 
 class _Tool(Function):
     type: Literal["function"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_function(cls, tool: Any) -> Any:
+        if isinstance(tool, dict) and tool.get("type", "function") != "function":
+            raise ValueError("Only function tools are supported, since the server runs no tools itself")
+        return tool
 
 
 class _TextOptions(BaseModel):

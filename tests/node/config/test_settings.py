@@ -7,6 +7,7 @@ from rollswarm.node import NodeError
 from rollswarm.node.config.settings import parse_settings, read_settings, read_tables
 
 LEAST = '[model]\nname = "m"\n[tasks]\nsource = "t.jsonl"\n[[rewards]]\nuse = "builtin:number"\n'
+WITH_AGENT = LEAST.replace("[[rewards]]", "agent = %s\n[[rewards]]")
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,11 @@ def test_a_model_tasks_and_a_reward_are_enough_however_the_file_was_saved(tmp_pa
         (LEAST.replace("t.jsonl", r"data\tasks.jsonl"), "tasks.source: write a path with /"),
         (LEAST.replace('"t.jsonl"', r"'data\tasks.jsonl'"), "tasks.source: write a path with /"),
         (LEAST + r'options = {say = "Use \boxed{}"}', r"rewards\[1\].options.say: its \\b .*'single quotes'"),
+        (WITH_AGENT % repr("x" * 901), "tasks.agent: string should have at most 900"),
+        (WITH_AGENT % r"'my\agent.py:f'", "tasks.agent: write a path with /"),
+        (WITH_AGENT % '["sleep", 1]', "tasks.agent: give a function.* words in quotes"),
+        (WITH_AGENT % "[]", "tasks.agent: give a function"),
+        (LEAST + '[[tasks.mix]]\nname = "a"\nsource = "t"\nagent = {}', r"mix\[1\].agent: give a function"),
         (LEAST + "[loss]\nmask_truncated = True", "`mask_truncated = True`. Write true and false"),
         (LEAST + "[loss]\nname = dapo", "Put text in quotes"),
         (LEAST + "[loss]\nkl = 0,5", "Write a number as"),

@@ -235,6 +235,8 @@ def with_message(**message):
         ("/completions", {"prompt": []}, 400, "invalid_value", "prompt"),
         ("/responses", {"previous_response_id": "a"}, 400, "unsupported_parameter", "previous_response_id"),
         ("/responses", {"input": [{"type": "item_reference"}]}, 400, "invalid_value", "input[0]"),
+        ("/responses", {"input": [{"role": "user", "content": 5}]}, 400, "invalid_value", "input[0].content"),
+        ("/responses", {"input": "Hi", "tools": [{"type": "web_search"}]}, 400, "invalid_value", "tools[0]"),
         ("/embeddings", {}, 404, "unknown_url", None),
         ("/models", {}, 405, "unknown_url", None),
     ],
