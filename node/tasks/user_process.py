@@ -399,6 +399,11 @@ def _spawn_child(
     )
 
 
+def search_path() -> str:
+    """Return PATH as if our virtual environment were activated, so that "python" has our packages."""
+    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+
+
 def spawn_watchdog(process_group: int) -> subprocess.Popen[bytes]:
     """Start a process that kills a process group once its input is closed, as it is when we die."""
     return subprocess.Popen(

@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import shutil
-import sys
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from ...errors import NodeError, TransientError
 from ...extras import how_to_install
+from ..user_process import search_path
 from .protocol import McpServer, ToolError
 from .redaction import redact_and_shorten
 
@@ -67,14 +67,9 @@ def _parse_command(words: list[str], folder: Path, timeout: float) -> McpServer:
     name = f"{PREFIX}{Path(words[0]).name}"
     command = tuple(map(_expand_variables, words))
     program = folder / command[0] if "/" in command[0] else command[0]
-    if shutil.which(program, path=_search_path()) is None:
+    if shutil.which(program, path=search_path()) is None:
         raise NodeError(f"{name}: there is no such program. Install it, or fix tasks.tools.")
     return McpServer(name, command, folder, timeout, _START_TIMEOUT)
-
-
-def _search_path() -> str:
-    """Return PATH as if our virtual environment were activated, so that "python" has our packages."""
-    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
 
 
 def longest_call(server: McpServer) -> float:
@@ -183,7 +178,7 @@ class McpConnection:
         return StdioServerParameters(
             command="/bin/sh",
             args=["-c", _SERVER_SCRIPT, "sh", *command],
-            env=dict(os.environ) | {"PATH": _search_path()},
+            env=dict(os.environ) | {"PATH": search_path()},
             cwd=self._server.folder,
         )
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...user_process import spawn_watchdog
+from ...user_process import search_path, spawn_watchdog
 from .protocol import AgentError, BuiltinAgent
 from .variables import endpoint_variables
 
@@ -53,7 +53,7 @@ class CommandAgent(BuiltinAgent):
         program = subprocess.Popen(
             self._command,
             cwd=self._folder,
-            env=dict(os.environ) | variables,
+            env=dict(os.environ) | variables | {"PATH": search_path()},
             stdin=stdin,
             stderr=subprocess.PIPE,
             start_new_session=True,

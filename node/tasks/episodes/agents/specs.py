@@ -14,6 +14,7 @@ from ....config.settings import SourceSettings
 from ....config.user_code import CodeLoader
 from ....errors import NodeError
 from ....recipe import Episodes
+from ...user_process import search_path
 from ..specs import find_code, find_env_spec
 from . import openenv_server, verifiers_options
 from .protocol import AgentSpec, builtin_code
@@ -56,7 +57,7 @@ def _split(text: str) -> list[str]:
 
 def _find_command(command: Sequence[str], folder: Path) -> tuple[AgentSpec, bytes]:
     program, *arguments = command
-    path = shutil.which(locate(program, folder) if os.sep in program else program)
+    path = shutil.which(locate(program, folder) if os.sep in program else program, path=search_path())
     if path is None:
         raise NodeError(
             f'tasks.agent: "{program}" is neither a function, as "FILE.py:NAME", nor a program that can be '

@@ -41,6 +41,15 @@ def test_a_command_reads_its_task_and_writes_its_reward_and_its_output_is_none(t
         assert cause in rollout.episode.failure
 
 
+@pytest.mark.parametrize("command", ["python agent.py", "env python agent.py"])
+def test_python_is_the_trainers_even_if_its_environment_is_not_activated(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("PATH", os.defpath)
+    code = "Path(MARKS, 'prefix').write_text(sys.prefix)"
+    with agent_stage(tmp_path, code, tasks={"agent": command}) as stage:
+        stage.play([])
+    assert (tmp_path / "marks/prefix").read_text() == sys.prefix
+
+
 def test_what_a_command_started_ends_when_it_exits(tmp_path):
     with agent_stage(tmp_path, "", tasks={"agent": "sh -c 'sleep 600 & echo $! > marks/pid'"}) as stage:
         stage.play([])
