@@ -1,9 +1,10 @@
 """References to the owner's functions and classes, which a child process can load."""
 
+import inspect
 import pickle
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -36,6 +37,13 @@ class CodeRef:
                 f"{self.use} cannot be rebuilt in a process of its own ({describe_error(error)}). "
                 'Put it in a file, and name it as "FILE.py:NAME".'
             ) from None
+
+
+def accepted_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that a function names, or all of them if it has `**kwargs`."""
+    parameters = inspect.signature(function).parameters
+    has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if has_kwargs or name in parameters}
 
 
 def pickle_function(use: str, function: Any) -> bytes:

@@ -1,11 +1,13 @@
 """The `Task` record, the `Source` protocol that supplies tasks, and the limits on a task's size."""
 
 import hashlib
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from ...swarm.wire import derive
 from ..recipe import SINGLE_SOURCE
 
 Chat = list[dict[str, Any]]
@@ -90,6 +92,20 @@ def with_system(chat: Chat, system: str | None) -> Chat:
     if not system or chat[0]["role"] in SYSTEM_ROLES:
         return chat
     return [{"role": "system", "content": system}, *chat]
+
+
+def task_seed(task: Task, *, by_origin: bool = False) -> int:
+    """Return the task's `seed` column if it is a whole number of up to 63 bits, or else 31 bits of a hash.
+
+    The hash is of its prompt, or with `by_origin`, of its place in its source.
+    """
+    seed = task.columns.get("seed")
+    if isinstance(seed, str) and re.fullmatch(r"[0-9]{1,19}", seed):  # A CSV file has only text.
+        seed = int(seed)
+    if isinstance(seed, int) and 0 <= seed < 1 << 63:
+        return seed
+    task_hash = int.from_bytes(derive(task.origin)[:8]) if by_origin else hash_prompt(task.prompt)
+    return task_hash >> 33
 
 
 def hash_prompt(prompt: str | Chat) -> int:

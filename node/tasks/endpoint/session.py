@@ -74,6 +74,8 @@ class Session:
         """The replies that were handed to the client, in order of request."""
         self.limit_reached: Ending | None = None
         """The limit for which a request was last refused."""
+        self.has_recovered = False
+        """Whether a reply has followed the last overflow of the context, as after a summary."""
         self.idle_since: float | None = time.monotonic()
         """Since when no request has been open, or None while one is."""
 
@@ -88,7 +90,7 @@ class Session:
             )
         turns = len(query.prompts) * query.n
         if len(self.exchanges) + self._open_turns + turns > self._max_turns:
-            self.limit_reached = Ending.TURN_LIMIT
+            self._on_limit(Ending.TURN_LIMIT)
             raise ApiError(
                 f"This episode may have at most {self._max_turns} replies (episodes.max_turns).",
                 code="turn_limit_exceeded",
@@ -99,12 +101,16 @@ class Session:
             return await self._complete(query, next(self._request_numbers))
         except ApiError as error:
             if error.code == CONTEXT_LENGTH_EXCEEDED:
-                self.limit_reached = Ending.CONTEXT_LIMIT
+                self._on_limit(Ending.CONTEXT_LIMIT)
             raise
         finally:
             self._open_turns -= turns
             if not self._open_turns:
                 self.idle_since = time.monotonic()
+
+    def _on_limit(self, limit: Ending) -> None:
+        self.limit_reached = limit
+        self.has_recovered = False
 
     async def _complete(self, query: Query, number: int) -> list[Choice]:
         rows = await asyncio.to_thread(self._encode, query)
@@ -131,6 +137,7 @@ class Session:
                 del self._unfinished[rows]
         for answer in answers:
             self._record(answer, number)
+        self.has_recovered = self.limit_reached is Ending.CONTEXT_LIMIT
         return [answer.choice for answer in answers]
 
     def _encode(self, query: Query) -> _Rows:

@@ -21,6 +21,7 @@ from . import trl_environments as trl
 from .environment import call_by_name, close_environment, is_environment, run_if_awaitable
 from .mcp_servers import McpConnection
 from .protocol import (
+    MAX_REWARD,
     CloseRequest,
     DescribeRequest,
     EnvKind,
@@ -39,8 +40,6 @@ from .protocol import (
 from .redaction import describe_for_model
 from .tools import Tool, result_for_model, result_for_rewards, truncate
 
-_MAX_REWARD = 1e27
-"""The bound on one step's reward, so that an episode's sum stays a valid score."""
 _MAX_RESULT_CHARACTERS = 1 << 20
 """Of a longer result of a tool, rewards get only what the model read."""
 _STEP_AS_TOOL = ". If step is a tool, as in TRL, annotate it with -> str"
@@ -282,7 +281,7 @@ def _finish(instance: Any, request: FinishRequest) -> Result:
 
 
 def _check_reward(reward: Any) -> float:
-    if not (isinstance(reward, numbers.Real) and abs(float(reward)) < _MAX_REWARD):
+    if not (isinstance(reward, numbers.Real) and abs(float(reward)) < MAX_REWARD):
         raise NodeError(f"gave the reward {repr(reward)[:60]}, not a finite number")
     return float(reward)
 

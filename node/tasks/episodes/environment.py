@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from ...errors import NodeError
+from ..code_ref import accepted_arguments
 from ..rewards.adapter import event_loop
 
 _TOOL_RESULT_TYPES = ("str", "int", "float", "bool", "dict")
@@ -46,10 +47,7 @@ def is_environment(value: Any) -> bool:
 
 def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """Call a plain or async function with the arguments that it names, or with all if it has `**kwargs`."""
-    parameters = inspect.signature(function).parameters
-    has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    accepted = {name: value for name, value in arguments.items() if has_kwargs or name in parameters}
-    return run_if_awaitable(function(**accepted))
+    return run_if_awaitable(function(**accepted_arguments(function, arguments)))
 
 
 def close_environment(environment: Any) -> None:

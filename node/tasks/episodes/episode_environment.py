@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from ....swarm.wire import derive
-from ..task import Task, hash_prompt
+from ..task import Task, task_seed
 from .env_process import EnvProcess, KilledFromOutside
 from .protocol import EnvAction, EnvKind, FinishRequest, MethodRequest, ResetRequest, Result, StepRequest
 from .sessions import Sessions
@@ -31,7 +31,8 @@ class EpisodeEnvironment:
         self.name = name
         self._kind = kind
         self._task = task
-        self._seed = _task_seed(task, kind)
+        # TRL's rows often share one prompt, and leave it to `reset` to draw the problem.
+        self._seed = task_seed(task, by_origin=kind is EnvKind.TRL)
         self._processes = processes
         self._sessions = sessions
         self._instance: tuple[EnvProcess, int] | None = None
@@ -148,13 +149,3 @@ def _unless_failed(result: Result) -> Result:
     if result.has_failed:
         raise EnvironmentFailed(result.text)
     return result
-
-
-def _task_seed(task: Task, kind: EnvKind) -> int:
-    """Return the task's `seed` column, or else 31 bits of a hash of the task."""
-    seed = task.columns.get("seed")
-    if isinstance(seed, int) and 0 <= seed < 1 << 63:
-        return seed
-    if kind is EnvKind.TRL:  # Its rows often share one prompt, and leave it to `reset` to draw the problem.
-        return int.from_bytes(derive(task.origin)[:8]) >> 33
-    return hash_prompt(task.prompt) >> 33

@@ -7,6 +7,9 @@ from typing import Any
 
 from ..code_ref import CodeRef
 
+MAX_REWARD = 1e27
+"""The bound on the reward for one reply, so that an episode's sum stays a valid score."""
+
 
 @dataclass(frozen=True)
 class McpServer:

@@ -17,8 +17,10 @@ from typing import Any
 
 from ....config.import_ref import ImportRef, forget_files, format_error_line
 from ....errors import NodeError, describe_error
+from ...code_ref import accepted_arguments
 from ...seeding import seed_globals
 from ...user_process import RequestHandler
+from ..protocol import MAX_REWARD
 from .protocol import (
     GIVEN_ARGUMENTS,
     AgentError,
@@ -35,8 +37,6 @@ from .protocol import (
 )
 from .variables import confine_defaults, default_keys, endpoint_variables
 
-_MAX_REWARD = 1e27
-"""The bound on one reward, so that an episode's sum stays a valid score."""
 _MAX_THREADS = 1 << 16
 """No limit in practice: threads start on demand, and the trainer bounds the episodes."""
 _MODEL_ERRORS = {
@@ -187,7 +187,7 @@ class AgentHandler(RequestHandler):
         try:
             if isinstance(self._agent, BuiltinAgent):
                 return self._agent.play(request.arguments, lambda: self._send(Waiting(request.episode_id)))
-            result = self._agent(**_accepted(self._agent, request.arguments))
+            result = self._agent(**accepted_arguments(self._agent, request.arguments))
             return result if inspect.isawaitable(result) else _outcome_of(request, result)
         except BaseException as error:
             return self._failure(request, error)
@@ -233,13 +233,6 @@ def _inspect(use: str, function: Callable[..., Any]) -> AgentInfo:
     )
 
 
-def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments that a function names, or all of them if it has `**kwargs`."""
-    parameters = inspect.signature(function).parameters
-    has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in arguments.items() if has_kwargs or name in parameters}
-
-
 def _outcome_of(request: Play, returned: Any) -> Outcome:
     try:
         return Outcome(request.episode_id, _read_reward(returned))
@@ -257,6 +250,6 @@ def _read_reward(returned: Any) -> Reward:
 
 
 def _read_number(value: Any) -> float:
-    if isinstance(value, str | bytes) or not abs(float(value)) < _MAX_REWARD:
+    if isinstance(value, str | bytes) or not abs(float(value)) < MAX_REWARD:
         raise ValueError(value)
     return float(value)

@@ -15,7 +15,7 @@ from ....records import Rollout
 from ...endpoint.query import MODEL_NAME
 from ...endpoint.server import Endpoint
 from ...endpoint.session import Session
-from ...task import Task, hash_prompt
+from ...task import Task, task_seed
 from ...user_process import ProcessLost
 from ..capacity import Capacity
 from ..sampler import EpisodeSampler
@@ -132,7 +132,7 @@ class Agents:
         is_alone = is_replay or processes.info.needs_own_process
         with processes.hold(is_fresh=is_replay) as process, self._endpoint.serving(session) as key:
             endpoint = {"base_url": self._endpoint.base_url, "api_key": key, "model": MODEL_NAME}
-            arguments = {**task.columns, "prompt": task.prompt, "seed": _task_seed(task), **endpoint}
+            arguments = {**task.columns, "prompt": task.prompt, "seed": task_seed(task), **endpoint}
             started = time.monotonic()
             try:
                 outcome = await process.run(arguments, lambda: session.idle_since, is_alone=is_alone)
@@ -140,9 +140,3 @@ class Agents:
                 return _Attempt(session, Outcome(0, failure=str(error)), may_be_innocent=True)
             was_blocked = not is_alone and process.was_blocked_since(started)
             return _Attempt(session, outcome, may_be_innocent=bool(outcome.failure) and was_blocked)
-
-
-def _task_seed(task: Task) -> int:
-    """Return the task's `seed` column, or else 31 bits of the hash of its prompt."""
-    seed = task.columns.get("seed")
-    return seed if isinstance(seed, int) else hash_prompt(task.prompt) >> 33

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from ....records import Ending, Episode, Rollout, join_turns
 from ...endpoint.session import Exchange, Session
@@ -72,7 +71,7 @@ def build_rollout(
     is_at_limit = outcome.blames_model or session.limit_reached is not None
     has_raised_at_limit = outcome.has_raised and is_at_limit and bool(exchanges)
     failure = "" if has_raised_at_limit else _find_failure(session, outcome, has_rewards)
-    ending = Ending.AGENT_FAILED if failure else session.limit_reached or Ending.FINISHED
+    ending = Ending.AGENT_FAILED if failure else _find_ending(session, outcome)
     score = None if failure else outcome.reward
     turn_scores: tuple[float, ...] = ()
     if isinstance(score, tuple):
@@ -97,6 +96,13 @@ def build_rollout(
     return Rollout(segments=join_turns(turns), stopped=stopped, episode=episode)
 
 
+def _find_ending(session: Session, outcome: Outcome) -> Ending:
+    """Return how an episode that has not failed ended. An overflow that the agent got past is no ending."""
+    if session.has_recovered and not outcome.has_raised:
+        return Ending.FINISHED
+    return session.limit_reached or Ending.FINISHED
+
+
 def _find_failure(session: Session, outcome: Outcome, has_rewards: bool) -> str:
     """Say why an episode cannot be scored, in words that follow the agent's name. Return "" if it can."""
     replies = len(session.exchanges)
@@ -118,17 +124,17 @@ def _find_failure(session: Session, outcome: Outcome, has_rewards: bool) -> str:
 def _read_dialogue(task: Task, exchanges: Sequence[Exchange]) -> tuple[Chat, Chat]:
     """Return each reply after the messages that it answers: as plain texts, and as TRL's rewards read them.
 
-    System messages and those that only repeat the task are left out, as the prompt is in any dialogue.
+    System messages and those that only state the task are left out, as the prompt is in any dialogue.
     """
-    task_chat = as_chat(task.prompt)
+    task_texts = _task_texts(task, exchanges[0].messages) if exchanges else set()
     dialogue: Chat = []
     messages: Chat = []
     for exchange in exchanges:
         is_opening = all(message["role"] != "assistant" for message in exchange.messages)
         newest = itertools.takewhile(lambda one: one["role"] != "assistant", reversed(exchange.messages))
         for message in reversed(list(newest)):
-            may_repeat_task = is_opening or not dialogue
-            if message["role"] != "system" and not (may_repeat_task and _repeats(message, task_chat)):
+            states_task = (is_opening or not messages) and message["content"].strip() in task_texts
+            if message["role"] != "system" and not states_task:
                 shown = {key: message[key] for key in ("role", "name", "content") if key in message}
                 dialogue.append(shown)
                 if messages:  # TRL's start with the first reply.
@@ -138,7 +144,11 @@ def _read_dialogue(task: Task, exchanges: Sequence[Exchange]) -> tuple[Chat, Cha
     return dialogue, messages
 
 
-def _repeats(message: dict[str, Any], task_chat: Chat) -> bool:
-    """Return whether a message is one of a task's, or has instructions around the task's last."""
-    texts = [task_message["content"].strip() for task_message in task_chat]
-    return message["content"].strip() in texts or texts[-1] in message["content"]
+def _task_texts(task: Task, first_request: Chat) -> set[str]:
+    """Return the task's messages, and any of the first request that put instructions around its last.
+
+    A later message that quotes the task may hold more, such as a summary or a draft to criticise.
+    """
+    texts = [message["content"].strip() for message in as_chat(task.prompt)]
+    asked = (message["content"].strip() for message in first_request)
+    return {*texts, *(text for text in asked if texts[-1] in text)}

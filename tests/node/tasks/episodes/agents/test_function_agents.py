@@ -96,6 +96,37 @@ def test_an_agent_that_raises_at_the_turn_limit_gets_the_lowest_reward(tmp_path)
     assert group.rollouts[0].episode.ending is Ending.TURN_LIMIT and not group.rollouts[0].stopped
 
 
+def test_an_agent_that_gets_past_an_overflow_has_finished_and_its_summary_is_in_the_dialogue(tmp_path):
+    code = """
+    def agent(base_url, api_key, prompt):
+        plan = ask(base_url, api_key, [user(f"Solve: {prompt}")])
+        assert send(base_url, api_key, [user("x" * 5000)]).getresponse().status == 400
+        if plan != "quit":
+            assert ask(base_url, api_key, [user(f"{prompt} So far: {plan}")]) != "raise"
+        return 1
+    """
+    with agent_stage(tmp_path, code) as stage:
+        group = stage.play(["add", "4"], ["quit"], ["add", "raise"])
+    assert [(rollout.episode.ending, rollout.stopped) for rollout in group.rollouts] == [
+        (Ending.FINISHED, True),
+        (Ending.CONTEXT_LIMIT, False),
+        (Ending.CONTEXT_LIMIT, False),
+    ]
+    dialogue = group.rollouts[0].episode.dialogue
+    assert [message["content"] for message in dialogue] == ["add", "2 + 2? So far: add", "4"]
+
+
+def test_a_seed_in_a_csv_file_reaches_the_agent_as_a_number(tmp_path):
+    code = """
+    def agent(base_url, api_key, seed):
+        ask(base_url, api_key, [user("Go")])
+        return seed
+    """
+    (tmp_path / "tasks.csv").write_text("prompt,seed\nPlay.,7\n")
+    with agent_stage(tmp_path, code, tasks={"source": "tasks.csv"}) as stage:
+        assert stage.play([]).scores.rewards == [7]
+
+
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_the_last_of_overlapping_requests_is_chosen_by_its_tokens(tmp_path, order):
     code = f"""
