@@ -36,6 +36,8 @@ Sequences = tuple[TokenSequence, ...]
 
 _MIN_TRAINED_SHARE = 2 / 3
 """If less of a group is trained on, a new pass over that part is cheaper than a backward one over all."""
+MAX_CONTINUED_TURNS = 8
+"""Each turn copies the keys of those before it, so with many more turns a second pass is just as quick."""
 
 T = TypeVar("T")
 
@@ -299,12 +301,14 @@ class OnePassGradient:
         """
         last = earlier[-1] if earlier else None
         tree = PrefixTree.of(sequences, last.tree if last else None)
-        if not self._may_continue(tree):
+        if not self._may_continue(tree, len(earlier)):
             return []
-        room = self._room(reserve) - sum(graph.size for graph in earlier)
-        if self._turn_bytes(tree, True) > room and (reserve or self._graphs):
+        held = sum(graph.size for graph in earlier)
+        if held + self._turn_bytes(tree, True) > self._room(reserve) and (reserve or self._graphs):
             return earlier
-        recompute = self._recomputes(len(tree.nodes)) or self._turn_bytes(tree, False) > room
+        # Half of the room is left to checkpointed graphs and cached keys, which serve ten times the tokens.
+        is_crowded = held + self._turn_bytes(tree, False) > self._room((1 + reserve) / 2)
+        recompute = is_crowded or self._recomputes(len(tree.nodes))
         return [*earlier, self._run_turn(tree, last, temperature, logits_hook, recompute)]
 
     def _graphs_of_turns(self, group: Group) -> list[_Graph]:
@@ -322,7 +326,7 @@ class OnePassGradient:
             else:
                 tree = PrefixTree.of(sequences, tree)
                 new_trees.append(tree)
-            if tree is None or not self._may_continue(tree):
+            if tree is None or not self._may_continue(tree, turn):
                 return []
         del kept
         room = self._room(0.0) - sum(graph.size for graph in graphs)
@@ -373,9 +377,10 @@ class OnePassGradient:
         budget = self._packer.group_budget(sequences, self._budget)
         return budget, self._packer.split(sequences, budget)
 
-    def _may_continue(self, tree: PrefixTree) -> bool:
-        """Return whether a turn's tree and those before it are small enough to continue each other."""
-        return tree.start + len(tree.nodes) <= self._packer.continued_size(self._budget)
+    def _may_continue(self, tree: PrefixTree, turn: int) -> bool:
+        """Return whether the trees up to a turn's are few and small enough to continue each other."""
+        size = tree.start + len(tree.nodes)
+        return turn < MAX_CONTINUED_TURNS and size <= self._packer.continued_size(self._budget)
 
     # Memory
 

@@ -82,10 +82,11 @@ def new_gradient(policy, loss=None, reference=None, **config):
 
 def verify(packer, gradient, sampled):
     for turn, (asked, completions) in enumerate(sampled.answers):
+        asked = asked.model_copy(update={"may_continue": sampled.group.has_episodes})
         check = VerificationPass(asked, completions)
         earlier = turn if sampled.group.has_episodes else None
         gradient.forward(sampled.group.slot, check.sequences, TEMPERATURE, check.proof_checker, earlier)
-        assert decide_verdict(check.finish(packer), Tolerance()).discard_reason is None
+        assert decide_verdict(check.finish(packer, sampled.group.slot), Tolerance()).discard_reason is None
 
 
 def train(packer, gradient, batch, verified=None):
@@ -187,6 +188,19 @@ def test_each_token_goes_forward_once(turns):
     counts = count_tokens(policy)
     train(packer, gradient, batch, verified=batch[::-1])
     assert sum(counts) == sum(distinct_prefixes(group) for group, _ in batch)
+
+
+def test_each_token_of_a_long_episode_is_verified_once_from_the_cache_and_trained_on_once(monkeypatch):
+    monkeypatch.setattr(one_pass, "MAX_CONTINUED_TURNS", 1)
+    policy = tiny_policy()
+    sampled = sample(policy, 0, turns=(12, 12, 12, 12))
+    expected = plain_gradient(policy, [sampled])
+    packer, gradient = new_gradient(policy)
+    counts = count_tokens(policy)
+    verify(packer, gradient, sampled)
+    verified_tokens = sum(counts)
+    assert_close(train(packer, gradient, [sampled], verified=[]), expected)
+    assert sum(counts) - verified_tokens == distinct_prefixes(sampled.group) > 0.8 * verified_tokens
 
 
 @pytest.mark.parametrize("max_tokens", [None, 48])
