@@ -163,9 +163,12 @@ def _recheck_group(state: RunState, group: Group, stop_ids: tuple[int, ...], pac
                 raise BadMessage("it has a turn without an answer of its own")
             job, verified = answers[turn]
             seeds = _allowed_seeds(job, job.rows[row], sample, _MAX_REPEATS if has_agent else 1)
-            if prompt != job.rows[row].prompt or job.rows[row].sample not in seeds:
+            if job.rows[row].sample not in seeds:
                 raise BadMessage(_WRONG_JOB)
-            if not _reply_matches(rollout, reply, verified[row], may_be_cut=has_agent or bool(sampling.stop)):
+            is_signed = _reply_matches(
+                rollout, reply, verified[row], may_be_cut=has_agent or bool(sampling.stop)
+            )
+            if prompt != job.rows[row].prompt or not is_signed:
                 raise BadMessage(_NOT_SIGNED)
 
     rows = [(job.nonce, row) for job, _ in answers for row in job.rows]

@@ -91,7 +91,7 @@ def test_a_cached_schedule_always_wants_the_slots_that_nobody_is_counted_on_to_f
 
     def checked(scheduler, slots, now):
         schedules.append(schedule_of(scheduler, slots, now))
-        expected = [state for state in slots.by_urgency() if state.group is None and not state.awaited]
+        expected = [state for state in slots.by_urgency() if state.is_open and not state.awaited]
         assert schedules[-1].wanted == expected
         return schedules[-1]
 

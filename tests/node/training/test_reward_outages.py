@@ -10,14 +10,12 @@ import psutil
 import pytest
 
 from kit.nodes import wait_for
+from kit.tasks.episodes import call, observations, staged
 from kit.tasks.judge import Judge
 from kit.tasks.rewards import STAGE, needs_bubblewrap, open_scorer, replies, task
 from rollswarm.node.config.user_code import CodeLoader
 from rollswarm.node.errors import TransientError
-from rollswarm.node.recipe import Episodes
 from rollswarm.node.report.activity import Activity
-from rollswarm.node.tasks.episodes.env_process import EnvProcess
-from rollswarm.node.tasks.episodes.protocol import EnvSpec, ToolRequest
 from rollswarm.node.tasks.episodes.specs import find_code
 from rollswarm.node.tasks.rewards.protocol import Outage
 from rollswarm.node.tasks.sandbox.client import Sandbox
@@ -146,18 +144,15 @@ class Game:
 
 def test_a_killed_generator_tool_or_environment_is_asked_again(tmp_path):
     (tmp_path / "code.py").write_text(KILLED_ONCE)
-    make, tool, game = (
-        find_code(f"code.py:{name}", {}, CodeLoader(tmp_path))[0] for name in ("make", "tool", "Game")
-    )
+    make, _ = find_code("code.py:make", {}, CodeLoader(tmp_path))
     with closing(TaskGeneratorProcess(60)) as generator:
         assert generator.make(make, {"seed": 7}) == "task 7"
-    with closing(EnvProcess({"tasks": EnvSpec((tool,), game, False, has_levels=False)}, Episodes())) as lane:
-        (tmp_path / "killed").unlink()
-        assert lane.call_tool(ToolRequest("tasks", "tool", {}, b"seed")).text == "answer"
-        (tmp_path / "killed").unlink()
-        assert lane.step(task(), 0, [], "a").text == "a"
-        assert lane.step(task(), 0, [("a", "a")], "b").text == "a b"
-        assert (tmp_path / "killed").exists()
+    code = tmp_path / "code.py"
+    with staged(tasks={"source": ["Go."], "tools": [f"{code}:tool"], "environment": f"{code}:Game"}) as stage:
+        for script, seen in [([call("tool")], ["answer"]), (["a", "b"], ["a", "a b"])]:
+            (tmp_path / "killed").unlink()
+            [rollout] = stage.start(script).result()
+            assert observations(rollout)[: len(seen)] == seen and (tmp_path / "killed").exists()
 
 
 @needs_bubblewrap

@@ -18,6 +18,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidHandshake
 
 from ....errors import describe_error
+from ..tools import truncate
 from .protocol import AgentError, BuiltinAgent
 
 Message = dict[str, Any]
@@ -29,7 +30,6 @@ _FIRST_DELAY_SECONDS = 0.05
 _MAX_DELAY_SECONDS = 1.0
 """The delay between tries for a session doubles up to this."""
 _MAX_QUOTED_CHARACTERS = 300
-_ELLIPSIS = " … "
 
 
 class _ServerFull(Exception):
@@ -185,10 +185,7 @@ class OpenEnvAgent(BuiltinAgent):
         return self._shorten(json.dumps(fields, ensure_ascii=False))
 
     def _shorten(self, text: str) -> str:
-        if len(text) <= self.max_observation:
-            return text
-        half = (self.max_observation - len(_ELLIPSIS)) // 2
-        return f"{text[:half]}{_ELLIPSIS}{text[-half:]}"
+        return truncate(text, self.max_observation)
 
 
 async def _request(connection: ClientConnection, kind: str, data: dict[str, Any]) -> _Step:

@@ -161,7 +161,7 @@ def test_an_audit_checks_every_turn_and_how_they_join(machine):
         ({"rollouts": without_last_turn}, "no rollout uses"),
         ({"rollouts": tuple(map(cut_short, group.rollouts))}, "signed"),
         ({"rollouts": group.rollouts[::-1]}, "not the job of its slot"),
-        ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7])))}, "not the job of its slot"),
+        ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7])))}, "signed"),
         ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7]), behaviour_logprobs=bytes(4)))}, "signed"),
         ({"rollouts": with_segment(5, Segment(tokens=pack_ids([7]), behaviour_logprobs=bytes(4)))}, "signed"),
         ({"rollouts": with_segment(2, Segment(tokens=pack_ids([7]), after=(1, 0)))}, "does not come before"),
