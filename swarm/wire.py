@@ -65,8 +65,8 @@ class Document(Message):
     """A message that is signed or stored, and so names its kind and its format."""
 
     KIND: ClassVar[str]
-    NEWEST_FORMAT: ClassVar[int | None] = None
-    """The newest format that can be read, if that is not the one that is written by default."""
+    NEWEST_FORMAT: ClassVar[int] = 1
+    """The newest format that can be read, unless the default of `format` is newer."""
 
     format: Annotated[int, Field(ge=1)] = 1
 
@@ -83,7 +83,7 @@ class Document(Message):
     @classmethod
     def _check_format(cls, fields: dict[str, Any]) -> None:
         found = fields.get("format")
-        newest = cls.NEWEST_FORMAT or cls.model_fields["format"].default
+        newest = max(cls.NEWEST_FORMAT, cls.model_fields["format"].default)
         if isinstance(found, int) and found > newest:
             raise BadMessage(
                 f"this {cls.KIND} has format {found}, and this rollswarm reads up to {newest}. "

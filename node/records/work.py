@@ -35,6 +35,9 @@ class Slot(Message):
     source: SourceName = SINGLE_SOURCE
     difficulty: Level | None = None
 
+    def __hash__(self) -> int:
+        return hash(self.nonce)
+
     @property
     def lag(self) -> int:
         """The staleness of the rollouts: how many versions they trail the policy that learns from them."""

@@ -56,7 +56,7 @@ class RewardModel:
         self._include_prompt = include_prompt
         self._batch_tokens = batch_tokens
         self._chat_template = chat_template
-        self._special_tokens = config.num_labels > 1 if special_tokens is None else special_tokens
+        self._special_tokens = config.num_labels != 1 if special_tokens is None else special_tokens
 
     def __call__(
         self,
