@@ -8,6 +8,7 @@
 | `curriculum_tiny` | makes the tasks and the model for `curriculum` |
 | `delayed` | compares the delayed gradient with the corrected one |
 | `sentiment` | compares sentiment against KL with TRL's, on GPT-2 with a reward model |
+| `skill` | compares an agent that is rewarded for its task with one rewarded for format |
 | `two_trainers` | compares int8 with float32 gradients |
 | `ranks` | compares two FSDP2 ranks with one device |
 | `sharing` | compares learners that share groups with learners that train alone |
