@@ -54,8 +54,9 @@ def test_a_game_with_a_worker_killed_in_mid_episode_and_a_forger_gives_one_machi
     assert hashes(home) == hashes(tmp_path / "honest") == expected
     died, forged, worked = (Folder(tmp_path / name).identity().id for name in ("victim", "forger", "honest"))
     chains = [group.workers for group in history(home)[1]]
-    assert [died, worked] in (chain[:2] for chain in chains)
-    assert {worker for chain in chains for worker in chain[1:]} == {worked}
+    assert any(chain[0] == died and worked in chain for chain in chains)
+    # The trainer does a job itself if its only worker fails it, after passing another.
+    assert {worker for chain in chains for worker in chain[1:]} - {Folder(home).identity().id} == {worked}
     peers = {peer["id"]: peer for peer in nodes.status(home)["peers"]}
     assert peers[forged]["rejected"]["wrong_dice"] > 0
     assert sum(peer["accepted"] for peer in peers.values()) == sum(map(len, chains))
