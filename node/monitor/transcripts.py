@@ -13,6 +13,7 @@ from typing import Literal
 
 from ..recipe import SINGLE_SOURCE, Accept, Verification
 from ..records import (
+    BYTES_PER_ID,
     Answer,
     BanEvidence,
     Batch,
@@ -35,7 +36,6 @@ from .schema import GroupRow, Move, Outcome, Sample, Token, Transcript, TurnRow
 MAX_TOKENS = 1 << 15
 """The most tokens that one reply shows separately. Past its share, the rest of a completion is one piece."""
 _PROMPT_PREVIEW_CHARS = 200
-_BYTES_PER_TOKEN_ID = 4
 _LOOKAHEAD_TOKENS = 8
 """Extra tokens to decode, since the last one that is shown may hold only part of a character."""
 
@@ -207,7 +207,7 @@ class Transcriber:
         prompt, histories = self._split_common_prompt(lease)
         samples: list[Sample] = []
         for index, (row, completion) in enumerate(zip(job.rows, answer.completions, strict=False)):
-            packed_ids = completion.tokens[: _BYTES_PER_TOKEN_ID * row.limit]
+            packed_ids = completion.tokens[: BYTES_PER_ID * row.limit]
             tokens = self._build_tokens(
                 Completion(tokens=packed_ids, proof=completion.proof),
                 _trace_at(signed, index),

@@ -28,6 +28,7 @@ from ..inference.pack import TokenSequence
 from ..inference.packing import Packer
 from ..recipe import Verification
 from ..records import (
+    BYTES_PER_ID,
     Completion,
     DiscardReason,
     Group,
@@ -46,8 +47,6 @@ from ..records import (
 
 Timed = Callable[[], AbstractContextManager[None]]
 """Opens a block whose duration counts as time spent verifying."""
-
-_BYTES_PER_ID = 4
 
 
 def verify_answer(
@@ -114,7 +113,7 @@ def check_form(job: Job, completions: Sequence[Completion], vocabulary: int) -> 
             DiscardReason.MALFORMED, f"{len(completions)} completions for {len(job.rows)} rows"
         )
     for row, completion in zip(job.rows, completions, strict=True):
-        tokens = () if len(completion.tokens) % _BYTES_PER_ID else unpack_ids(completion.tokens)
+        tokens = () if len(completion.tokens) % BYTES_PER_ID else unpack_ids(completion.tokens)
         problem = flaw(
             tokens, completion.proof, limit=row.limit, stop_ids=job.stop_ids, vocabulary=vocabulary
         )

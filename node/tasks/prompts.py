@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ..config.settings import TaskSettings
 from ..errors import NodeError
-from ..records import Rollout, unpack_ids
+from ..records import BYTES_PER_ID, Rollout, unpack_ids
 from .replies import Reply, ReplyReader
 from .task import Chat, Schema, Task
 from .template import ChatRenderer
@@ -18,7 +18,6 @@ _TEMPLATE_SLACK_TOKENS = 16
 """Tokens that a template may add to one prompt and not to another of the same roles."""
 _TURN_START_TOKENS = 32
 """Tokens at the end of an observation that hold whatever the template writes to open a reply."""
-_BYTES_PER_ID = 4
 
 
 class Prompts:
@@ -125,7 +124,7 @@ class Prompts:
 
     def reasoning_opened_by(self, task: Task, prompt: bytes) -> str:
         """Return the tag with which the end of a packed prompt opens a block of reasoning, or ""."""
-        tail_ids = unpack_ids(prompt[-_BYTES_PER_ID * _TURN_START_TOKENS :])
+        tail_ids = unpack_ids(prompt[-BYTES_PER_ID * _TURN_START_TOKENS :])
         return self.renderer(task).reasoning.opened_in(self.tokenizer.decode(tail_ids))
 
     def check(self, tasks: Iterable[Task]) -> None:

@@ -15,7 +15,7 @@ from ..optim.one_pass import OnePassGradient
 from ..optim.updater import Updater
 from ..peer.node import Node
 from ..policy.compute import Compute, TaskThread
-from ..records import Batch, Group, Slot
+from ..records import BYTES_PER_ID, Batch, Group, Slot
 from ..report.activity import Phase
 from ..rollouts.curriculum import scales_advantages, with_advantage_scale
 from ..rollouts.leases import PendingAnswer
@@ -26,7 +26,6 @@ from ..training.reward_retries import rescore
 from .collector import RolloutCollector
 
 _RECHECK_SECONDS = 0.25
-_BYTES_PER_ID = 4
 _URGENT_SHARE = 0.5
 """The share of the memory for graphs that a group leaves for an earlier one which is not verified yet."""
 _QUICK_REWARD_SHARE = 0.05
@@ -396,4 +395,4 @@ def _token_count(answer: PendingAnswer) -> int:
     """Count the tokens of a single-turn answer, with its prompt once."""
     prompt = answer.record.lease.job.rows[0].prompt
     packed_bytes = len(prompt) + sum(len(completion.tokens) for completion in answer.completions)
-    return packed_bytes // _BYTES_PER_ID
+    return packed_bytes // BYTES_PER_ID
