@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import signal
 from collections import Counter
 from contextlib import closing
 
@@ -14,7 +13,7 @@ from kit.models import EOS, plain_logits, tiny_model
 from kit.nodes import hashes
 from kit.reference_trainer import ReferenceTrainer
 from kit.runs import FLOAT32
-from kit.tasks.episodes import write_game
+from kit.tasks.episodes import finish_with_a_victim_and_a_forger, write_game
 from kit.tasks.templates import tokenizer_of
 from rollswarm.node import check, evaluate
 from rollswarm.node.commands.audit_rollouts import recheck_step
@@ -163,16 +162,7 @@ def test_an_agent_with_a_worker_killed_in_mid_episode_and_a_forger_gives_one_mac
     honest_turns = take_seen(tmp_path)
     assert len(set(expected)) == 3
 
-    # Neither of the first two does a later turn honestly, so the run cannot end without the third.
-    trainer = nodes.train(run_file, home)
-    victim = nodes.misbehave("stall", invite := trainer.invite(home), tmp_path / "victim")
-    victim.says("holding a later turn")
-    victim.signal(signal.SIGKILL)
-    forger = nodes.misbehave("forge", invite, tmp_path / "forger")
-    trainer.says("wrong sampling seed")
-    honest = nodes.join(invite, tmp_path / "honest")
-    for node in (trainer, honest, forger):
-        node.ends()
+    finish_with_a_victim_and_a_forger(nodes, nodes.train(run_file, home), home, tmp_path)
 
     assert hashes(home) == hashes(tmp_path / "honest") == expected
     assert set(take_seen(tmp_path)) == set(honest_turns), "no agent may see a forged reply"

@@ -6,7 +6,7 @@ import pytest
 
 from kit.nodes import hashes, metrics
 from kit.reference_trainer import ReferenceTrainer
-from kit.tasks.episodes import write_game
+from kit.tasks.episodes import finish_with_a_victim_and_a_forger, write_game
 from rollswarm.node.records import Batch
 from rollswarm.node.run.folder import Folder
 
@@ -41,15 +41,7 @@ def test_a_game_with_a_worker_killed_in_mid_episode_and_a_forger_gives_one_machi
     expected = ReferenceTrainer(run_file, tmp_path / "machine").train(until=3)
     assert len(set(expected)) == 4
 
-    # Neither of the first two does a later turn honestly, so the run cannot end without the third.
-    victim = nodes.misbehave("stall", invite := trainer.invite(home), tmp_path / "victim")
-    victim.says("holding a later turn")
-    victim.signal(signal.SIGKILL)
-    forger = nodes.misbehave("forge", invite, tmp_path / "forger")
-    trainer.says("wrong sampling seed")
-    honest = nodes.join(invite, tmp_path / "honest")
-    for node in (trainer, honest, forger):
-        node.ends()
+    finish_with_a_victim_and_a_forger(nodes, trainer, home, tmp_path)
 
     assert hashes(home) == hashes(tmp_path / "honest") == expected
     died, forged, worked = (Folder(tmp_path / name).identity().id for name in ("victim", "forger", "honest"))

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import signal
 from contextlib import closing, contextmanager
 
 import tomlkit
@@ -50,6 +51,21 @@ def write_game(folder, model, **tables):
     }
     run_file.write_text(tomlkit.dumps(run))
     return run_file
+
+
+def finish_with_a_victim_and_a_forger(nodes, trainer, home, folder):
+    """Kill a worker in mid-episode, let a second forge turns, and have an honest third finish the run.
+
+    Neither of the first two does a later turn honestly, so the run cannot end without the third.
+    """
+    victim = nodes.misbehave("stall", invite := trainer.invite(home), folder / "victim")
+    victim.says("holding a later turn")
+    victim.signal(signal.SIGKILL)
+    forger = nodes.misbehave("forge", invite, folder / "forger")
+    trainer.says("wrong sampling seed")
+    honest = nodes.join(invite, folder / "honest")
+    for node in (trainer, honest, forger):
+        node.ends()
 
 
 def call(name, /, **arguments):

@@ -105,10 +105,12 @@ def test_a_turn_after_long_histories_attends_row_by_row_and_has_plain_gradients(
 
     expected = [plain_logits(policy.model, history, reply) for history in histories]
     torch.testing.assert_close(logits, expected, atol=5e-5, rtol=0)
-    ours, theirs = (
-        torch.autograd.grad(torch.cat(each).square().mean(), parameters) for each in (logits, expected)
-    )
-    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+
+    def gradient_of(logits_by_row):
+        loss = torch.cat(logits_by_row).square().mean()
+        return torch.autograd.grad(loss, parameters)
+
+    torch.testing.assert_close(gradient_of(logits), gradient_of(expected), atol=1e-5, rtol=1e-4)
 
 
 def test_a_prompt_beyond_the_budget_is_still_shared():
