@@ -6,7 +6,9 @@ import re
 import shutil
 from contextlib import closing, contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=90_000)
 
 _ADDRESS = re.compile(r"http://127\.0\.0\.1:(\d+)/(?:#token=([\w-]+))?\n")
 _QUIET = [
@@ -60,3 +62,38 @@ def chromium():
         closing(tool.chromium.launch(executable_path=path, args=_QUIET)) as browser,
     ):
         yield browser
+
+
+class Tab:
+    """A page that may raise no error, open no dialog of the browser's and reach no other site."""
+
+    def __init__(self, browser, site, address):
+        self.page, self.faults = browser.new_context().new_page(), []
+        self.page.set_default_timeout(90_000)
+        self.page.on("pageerror", self.faults.append)
+        self.page.on("dialog", self.faults.append)
+        self.page.on(
+            "request", lambda request: request.url.startswith(site.public) or self.faults.append(request.url)
+        )
+        self.page.goto(address)
+
+    def open(self, name):
+        self.page.evaluate("route => { location.hash = route }", f"#/{name.replace('overview', '')}")
+        expect(self.page.locator(f"body[data-ready={name}]")).to_be_attached()
+        return self.page
+
+    def row(self, peer, condition):
+        return self.page.locator(f"tr[data-peer='{peer}'][data-condition={condition}]")
+
+    def press(self, name, within="main"):
+        button = self.page.locator(within).get_by_role("button", name=name).first
+        expect(button).to_be_enabled()  # It is not while the last order awaits its answer.
+        button.press("Enter")
+
+    def shows_markup_as_text(self):
+        expect(self.page.locator("main")).to_contain_text("<img src=x onerror=alert(1)>")
+        assert self.page.locator("img[src=x]").count() == 0 and "\x1b" not in self.page.inner_text("body")
+
+    def close(self):
+        self.page.context.close()
+        assert self.faults == []

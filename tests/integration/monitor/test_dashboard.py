@@ -6,7 +6,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from kit.dashboards import Site, chromium, counts
+from kit.dashboards import Site, Tab, chromium, counts
 from kit.nodes import hashes, metrics, wait_for
 from kit.runs import REWARDS, write_run
 from kit.tasks.mixed_run import write_mix
@@ -14,7 +14,6 @@ from rollswarm.node.records import CommitKind
 from rollswarm.node.run.folder import Folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
-expect.set_options(timeout=90_000)
 
 NOTICE_MS = 10_000
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
@@ -41,41 +40,6 @@ def write(folder, model, steps, **tables):
     rows = (json.dumps({"prompt": f"{HOSTILE} task {n}.", "answer": SECRET}) for n in range(40))
     (folder / "tasks.jsonl").write_text("\n".join(rows))
     return run_file
-
-
-class Tab:
-    """A page that may raise no error, open no dialog of the browser's and reach no other site."""
-
-    def __init__(self, browser, site, address):
-        self.page, self.faults = browser.new_context().new_page(), []
-        self.page.set_default_timeout(90_000)
-        self.page.on("pageerror", self.faults.append)
-        self.page.on("dialog", self.faults.append)
-        self.page.on(
-            "request", lambda request: request.url.startswith(site.public) or self.faults.append(request.url)
-        )
-        self.page.goto(address)
-
-    def open(self, name):
-        self.page.evaluate("route => { location.hash = route }", f"#/{name.replace('overview', '')}")
-        expect(self.page.locator(f"body[data-ready={name}]")).to_be_attached()
-        return self.page
-
-    def row(self, peer, condition):
-        return self.page.locator(f"tr[data-peer='{peer}'][data-condition={condition}]")
-
-    def press(self, name, within="main"):
-        button = self.page.locator(within).get_by_role("button", name=name).first
-        expect(button).to_be_enabled()  # It is not while the last order awaits its answer.
-        button.press("Enter")
-
-    def shows_markup_as_text(self):
-        expect(self.page.locator("main")).to_contain_text("<img src=x onerror=alert(1)>")
-        assert self.page.locator("img[src=x]").count() == 0 and "\x1b" not in self.page.inner_text("body")
-
-    def close(self):
-        self.page.context.close()
-        assert self.faults == []
 
 
 def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
