@@ -17,5 +17,6 @@ Start with `status`, which is a run as its ledger shows it, and `activity`, whic
 | `check_result` | the result of `rollswarm check` |
 | `eval_result` | the result of `rollswarm eval`, with confidence intervals |
 | `format` | formats steps, sizes and tables as text |
+| `table_file` | writes rows as JSONL or Parquet |
 | `detokenize` | turns token ids into text, without transformers |
 """
