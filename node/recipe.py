@@ -12,9 +12,11 @@ from pydantic import Field, model_validator
 
 from ..swarm.wire import Hash, Message
 
+MAX_DESCRIPTION = 4000
 MAX_GROUP_SIZE = 256
 MAX_GROUP_TOKENS = 1 << 19
 MAX_LAG = 64
+MAX_RUN_NAME = 200
 MAX_SEQUENCE = 1 << 16
 MAX_SOURCES = 32
 MAX_TARGETS = 64
@@ -34,6 +36,8 @@ Temperature = Annotated[float, Field(ge=0.01, le=100)]
 SourceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,32}$")]
 Weight = Annotated[float, Field(ge=0, le=1e9)]
 Level = Annotated[int, Field(ge=0, le=10**6)]
+RunName = Annotated[str, Field(max_length=MAX_RUN_NAME)]
+Description = Annotated[str, Field(max_length=MAX_DESCRIPTION)]
 
 
 class Sampling(Message):
@@ -517,6 +521,9 @@ class Recipe(Message):
     """The task sources. Empty if the run has a single source with no difficulty levels."""
     agent_sources: Annotated[tuple[SourceName, ...], Field(max_length=MAX_SOURCES)] | None = None
     """The sources that have an agent, if any do. An audit holds the episodes of others to stricter rules."""
+    name: RunName | None = None
+    description: Description | None = None
+    """What the owner says of the run, as does `name`. Both may hold any character, so a view escapes them."""
 
     @model_validator(mode="after")
     def _some_source_is_drawn(self) -> Self:

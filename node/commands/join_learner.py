@@ -28,7 +28,7 @@ from ..planning.refusal import LeastNeed
 from ..planning.sharing import SharedMachine
 from ..policy.compute import Compute, enable_determinism
 from ..policy.loading import go_offline, quiet_libraries
-from ..recipe import Accept, Share, Verification
+from ..recipe import Accept, Recipe, Share, Verification
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
@@ -206,6 +206,8 @@ def open_chain(
         activity.note(slow_path)
     recipe = context.suite.recipe(Verification(numerics="exact", **asdict(TOLERANCE)))
     assert recipe.share is not None
+    if creator_run:
+        recipe = _with_name_of(creator_run, recipe)
     memory = LeastNeed(machine.limited, context.policy.shape, context.workload).sizes.device
     activity.note(
         f"Training {model.name} takes over {format_amount(memory)} of memory. Other learners' models, which "
@@ -237,12 +239,19 @@ def _amendment_orders(
     """Return the order that amends the learner's chain to its current settings, if they have changed."""
     settings = suite.settings
     recipe = orders.requested_recipe(run, suite)
+    if run.manifest.swarm:  # Only the creator's run file names the run.
+        recipe = _with_name_of(run, recipe)
     amendment = orders.prepare_amendment(run, settings.model, settings.lora, recipe, folder.owner_key)
     if amendment is None:
         return []
     for difference in amendment.differences:
         activity.note(f"Amending {difference}")
     return [amendment.order]
+
+
+def _with_name_of(run: Run, recipe: Recipe) -> Recipe:
+    """Return `recipe` with the name and the description that `run` has."""
+    return recipe.model_copy(update=run.state.recipe.model_dump(include={"name", "description"}))
 
 
 def _show_invite(connection: Connection, run: Run) -> None:

@@ -23,6 +23,7 @@ from ..recipe import (
     SINGLE_SOURCE,
     Access,
     Curriculum,
+    Description,
     Drift,
     Episodes,
     Evaluation,
@@ -31,6 +32,7 @@ from ..recipe import (
     Lora,
     Loss,
     Numerics,
+    RunName,
     Sampling,
     Share,
     SourceName,
@@ -73,6 +75,12 @@ _RESERVED_TEMPLATE_KWARGS = {
 def _check_no_backslashes(name: str) -> str:
     if re.search(r"[\\\x00-\x1f]", name):  # In double quotes, the \t of data\tasks.jsonl is a tab.
         raise ValueError("write a path with /, not with backslashes")
+    return name
+
+
+def _check_one_line(name: str) -> str:
+    if len(name.strip().splitlines()) > 1:
+        raise ValueError("write it on one line, and the rest in description")
     return name
 
 
@@ -297,6 +305,12 @@ class Settings(Message):
     mode: Literal["joint", "share"] = "joint"
     """With `"joint"`, the swarm trains one model together. With `"share"`, each peer (a learner) trains a
     model of its own and mixes in groups that the others generated. Write it above the first section."""
+    name: Annotated[RunName, AfterValidator(_check_one_line)] | None = None
+    """The run's name, on one line of up to 200 characters. It is public: volunteers see it before they join,
+    and dashboards show it. TRL: `run_name`; verl: `trainer.experiment_name`."""
+    description: Description | None = None
+    """What the run trains and why, and how to reach you, in up to 4,000 characters of plain text. It is
+    shown with `name`. Both can be amended, except in a share run."""
     model: ModelSettings
     """The model that the run starts from."""
     tasks: TaskSettings

@@ -33,7 +33,7 @@ FIXED_SETTINGS = (
     "training.seed",
 )
 """The settings that cannot be amended, since the weights or their dither depend on them."""
-FIXED_IN_SHARE_RUNS = ("tasks", "rewards", "sampling.", "eval.tasks")
+FIXED_IN_SHARE_RUNS = ("tasks", "rewards", "sampling.", "eval.tasks", "name", "description")
 """Prefixes of more settings that are fixed in a share run, whose learners must agree and take no orders."""
 _KEEP_ROLLOUTS_IN_0_1 = 1000
 """The default of `training.keep_rollouts` in version 0.1, which runs created by it keep."""
@@ -317,6 +317,7 @@ def _flatten(
 ) -> dict[str, object]:
     """Return every setting of a run by its dotted name, such as `training.steps`."""
     sections = recipe.model_dump(exclude={"tasks", "rewards", "loss_function", "sources", "agent_sources"})
+    texts = {name: sections.pop(name) for name in ("name", "description")}
     if recipe.share is None:
         del sections["share"]
     if lora is not None:
@@ -330,6 +331,7 @@ def _flatten(
         "rewards": ", ".join(map(str, recipe.rewards)),
         "tasks.mix": ", ".join(f"{source.name} {source.weight:g}" for source in recipe.sources) or "unset",
         "loss.use": str(recipe.loss_function),
+        **{name: "unset" if text is None else f'"{text}"' for name, text in texts.items()},
         **{
             f"{section}.{name}": value
             for section, values in sections.items()

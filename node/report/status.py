@@ -125,6 +125,9 @@ class Status:
     """The newest evaluation on the way to the current weights: its `step`, and its held-out metrics."""
     compute: ComputeUse | None = None
     """Where recent steps' time went. `rollswarm status` adds it, since it takes several commits to read."""
+    name: str | None = None
+    description: str | None = None
+    """What the owner says of the run, as does `name`. Both may hold any character, so a view escapes them."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -150,6 +153,8 @@ class Status:
             mode="share" if share else "joint",
             accept=share.accept if share else "verified",
             sources=sources_of(state),
+            name=state.recipe.name,
+            description=state.recipe.description,
         )
 
 

@@ -158,6 +158,8 @@ class TaskSuite:
             loss=Loss(**settings.loss.model_dump(exclude={"use"})),
             loss_function=loss_fingerprint,
             share=settings.share,
+            name=(settings.name or "").strip() or None,
+            description=(settings.description or "").strip() or None,
         )
 
     def with_default_max_tokens(self, max_tokens: int) -> Self:
