@@ -2,10 +2,12 @@
 
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from random import Random
 
-from kit.runs import OWNER, TRAINER, manifest
+from kit.runs import OWNER, TRAINER, manifest, roll_back
+from rollswarm.node.recipe import Share
 from rollswarm.node.records import CommitKind, Contribution, SourceState
 from rollswarm.node.run.folder import Folder
 from rollswarm.node.run.manifest import Manifest
@@ -18,8 +20,13 @@ STEP_SECONDS = 6.0
 EVALUATIONS = 200
 
 
-def write_long_ledger(folder: Path, steps: int, peers: int) -> None:
-    """Its last step is now, and it has a quarter as many again to go. Workers take turns."""
+def write_long_ledger(
+    folder: Path, steps: int, peers: int, rollbacks: Mapping[int, int] | None = None, share: bool = False
+) -> None:
+    """Its last step is now, and it has a quarter as many again to go. Workers take turns.
+
+    `rollbacks` maps the step of each to the step that it restores. With `share`, the peers are learners.
+    """
     rng, home = Random(0), Folder(folder)
     workers = [Identity(number.to_bytes(32)).id for number in range(peers)]
     model = manifest().open(Manifest).model.model_copy(update={"weights": _blob(rng, 269_030_016)})
@@ -27,9 +34,13 @@ def write_long_ledger(folder: Path, steps: int, peers: int) -> None:
     home.key.write_bytes(TRAINER.to_bytes())
     home.owner_key.write_bytes(OWNER.to_bytes())
     began = time.time() - steps * STEP_SECONDS
-    with home.add_run(manifest(model, steps=steps + steps // 4 + 1, groups_per_step=GROUPS)) as run:
+    opening = manifest(model, steps=steps + steps // 4 + 1, groups_per_step=GROUPS)
+    with home.add_run(_as_share_run(opening) if share else opening) as run:
         run.ledger.disable_durability()
         for step in range(steps + 1):
+            if rollbacks and step in rollbacks:
+                roll_back(run, rollbacks[step])
+                continue
             fields = _step(rng, step, steps, workers) if step else {"metrics": {}}
             fields["metrics"]["committed_at"] = began + step * STEP_SECONDS
             if step % max(steps // EVALUATIONS, 5) == 0:
@@ -37,7 +48,13 @@ def write_long_ledger(folder: Path, steps: int, peers: int) -> None:
             run.ledger.append(
                 Certificate.of(run.state.build_commit(CommitKind.TRAIN, step=step, **fields), TRAINER)
             )
-    home.update_state(run=run.id.hex(), role="trainer")
+    home.update_state(run=run.id.hex(), role="learner" if share else "trainer")
+
+
+def _as_share_run(signed):
+    opening = signed.open(Manifest)
+    recipe = opening.recipe.model_copy(update={"share": Share()})
+    return opening.model_copy(update={"recipe": recipe}).sign(OWNER)
 
 
 def _skill(progress):
@@ -67,6 +84,12 @@ def _step(rng, step, steps, workers):
         "logit_error": rng.uniform(2e-6, 2e-5),
         "least_lead": rng.expovariate(2000),
         "gradient_norm": rng.lognormvariate(-0.5, 0.3),
+        "reward_std": (1 - skill) / 2 * rng.uniform(0.8, 1.2),
+        "completion_length": 130 - 40 * skill + rng.uniform(-10, 10),
+        "kl": 0.05 * step / steps * rng.uniform(0.8, 1.2),
+        "loss": rng.gauss(0, 0.02),
+        "clip_fraction": rng.expovariate(200),
+        "learning_rate": 1e-6 * (1 - 0.8 * step / steps),
         "seconds": seconds,
         "time/verifying": 0.2 * seconds,
         "time/scoring": 0.02 * seconds,

@@ -105,3 +105,10 @@ def amended(run, **changes):
     recipe = run.state.recipe.model_copy(update=changes)
     order = Order(run=run.id, sequence=run.state.orders + 1, kind=OrderKind.AMEND, recipe=recipe)
     commit(run, CommitKind.ORDER, orders=(order.sign(OWNER),))
+
+
+def roll_back(run, to):
+    """Commit the owner's order that restores the weights of step `to`."""
+    order = Order(run=run.id, sequence=run.state.orders + 1, kind=OrderKind.ROLLBACK, step=to).sign(OWNER)
+    back = run.state.build_rollback_commit(order, NOTHING, run.ledger.commit_of(to).policy_hash)
+    return run.ledger.append(Certificate.of(back, TRAINER))
