@@ -147,6 +147,7 @@ class LearnerCore:
             for index, group in enumerate(shared, start=own.groups[-1].slot.index + 1)
         ]
         batch = Batch(groups=(*own.groups, *renumbered))
+        self.updater.extra_columns.save(step, batch.groups)
         progress = activity.doing(f"step {step}: learning", Phase.LEARNING, unit="%")
         gradient = self.updater.compute_gradient(step, batch, progress)
         if not math.isfinite(gradient.norm or 0):

@@ -267,7 +267,12 @@ class OfferSelector:
         self.reputations.update(sender, len(set(reinforced).intersection(kept)) / max(len(reinforced), 1))
         scores = {name: tuple(values[index] for index in kept) for name, values in group.scores.items()}
         rollouts = tuple(group.rollouts[index] for index in kept)
-        group = group.model_copy(update={"rollouts": rollouts, "scores": scores})
+        columns = {
+            name: [values[index] for index in kept]
+            for name, values in group.extra_columns.items()
+            if len(values) == len(plausible)
+        }
+        group = group.model_copy(update={"rollouts": rollouts, "scores": scores, "extra_columns": columns})
         if group.is_flat:
             raise _Discarded(DiscardReason.UNLIKELY)
         return group

@@ -24,6 +24,7 @@ from ..policy.patch import encode_update, read_patch
 from ..policy.versions import Versions
 from ..recipe import Recipe
 from ..records import Batch, Commit, CommitKind, Group
+from ..run.extra_columns import ExtraColumnStore
 from ..run.folder import Run
 from ..run.state import RunState
 from .backend import Backend
@@ -81,6 +82,8 @@ class Updater:
         self.missing_pieces: set[int] = set()
         """The pieces of the optimizer that a peer has yet to hand over."""
         self.checkpoints = Checkpoints(run.path / "checkpoints")
+        self.extra_columns = ExtraColumnStore(run, warn)
+        """What the rewards gave to `log_extra`. A step's columns are deleted with its batch."""
         self._loss_function = loss_function
         self._run = run
         self._backend = backend
@@ -401,6 +404,7 @@ class Updater:
             if batch is not None and run.shards.discard([batch]) is None:
                 return
             self._pruned_step += 1
+            self.extra_columns.discard(self._pruned_step)
 
     # Getting the optimizer back from a checkpoint and a replay
 

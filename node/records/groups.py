@@ -179,6 +179,10 @@ class Group(Message):
     """The unweighted score of each rollout, by reward function or environment."""
     advantage_scale: float = 1.0
     """The factor on its advantages that puts the sources of a mix on the same scale."""
+    extra_columns: Annotated[dict[str, list[Any]], Field(exclude=True, repr=False)] = {}
+    """What the rewards gave to `log_extra`. It may hold the answer, so no batch or message has it: see
+    `run.extra_columns`.
+    """
 
     @property
     def is_flat(self) -> bool:

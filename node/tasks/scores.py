@@ -30,10 +30,10 @@ class ScoredGroup:
     scores: Scores
 
     def applied_to(self, group: Group) -> Group:
-        """Return a copy of `group` that has these rollouts, scores and rewards."""
+        """Return a copy of `group` that has these rollouts, scores, extra columns and rewards."""
         scores_by_label = {label: tuple(values) for label, values in self.scores.parts.items()}
-        updated = group.model_copy(update={"rollouts": self.rollouts, "scores": scores_by_label})
-        return updated.with_rewards(self.scores.rewards)
+        fields = {"rollouts": self.rollouts, "scores": scores_by_label, "extra_columns": self.scores.extras}
+        return group.model_copy(update=fields).with_rewards(self.scores.rewards)
 
 
 class RewardDiagnostics(Message):

@@ -133,6 +133,7 @@ class StepRunner:
         local = await self._compute_gradient(round_)
         self._until_round_ends.enter_context(self._collector.holding_bans(round_.step))
         self._pipeline.start_next(round_)  # The model thread goes on, while other threads end this step.
+        await self._save_extra_columns(round_, local.groups)
         total = await self._all_reduce(round_, state, local)
         del local  # Or each FSDP2 rank would hold our gradient as well as the sum.
         if round_.leader != self._node.id:
@@ -187,6 +188,11 @@ class StepRunner:
         self._require_current(round_)
         self._update_speed(len(local.groups), local.busy_seconds)
         return local
+
+    async def _save_extra_columns(self, round_: Round, groups: list[Group]) -> None:
+        """Store what our rewards gave to `log_extra`, which the leader is not sent."""
+        if any(group.extra_columns for group in groups):
+            await asyncio.to_thread(self._updater.extra_columns.save, round_.step, groups)
 
     async def _all_reduce(self, round_: Round, state: RunState, local: LocalGradient) -> Gradient:
         """Sum the members' gradients, and offer our contribution to the leader."""

@@ -10,6 +10,7 @@ from ..optim.checkpoint import KEPT_CHECKPOINTS, Checkpoints
 from ..records import MAX_SCORE_DELAY
 from ..rollouts.leases import MAX_ANSWER_AGE
 from ..run.evals import best_step
+from ..run.extra_columns import ExtraColumnStore
 from ..run.folder import Folder, Run
 from ..run.resources import ResourceEstimate, format_amount
 from ..run.routes import oldest_replayed_version
@@ -35,6 +36,7 @@ class Pruner:
         self._folder = folder
         self._run = run
         self._checkpoints = checkpoints
+        self._extra_columns = ExtraColumnStore(run)
         self._cap = cap
         self._pruned_step = 0
         """The blobs up to this step have been dropped."""
@@ -47,6 +49,7 @@ class Pruner:
         run = self._run
         step = run.state.step
         step_bytes = sum(size_on_disk(blob.size) for blob in self._blobs_of(step))
+        step_bytes += self._extra_columns.size(step)
         to_come = reserved_disk(run) + self._checkpoints.size_aside() + _STEPS_AHEAD * step_bytes
         excess = self._folder.size(beside=self._checkpoints.folder) + to_come - self._cap
         if excess <= 0:
@@ -62,8 +65,8 @@ class Pruner:
             freed = run.shards.discard(blobs, kept)
             if freed is None:  # The store is being read. The next step tries again.
                 return
-            excess -= freed
             self._pruned_step += 1
+            excess -= freed + self._extra_columns.discard(self._pruned_step)
         if excess <= 0:
             return
         freed = self._drop_orphaned_shards(kept)

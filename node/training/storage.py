@@ -23,9 +23,10 @@ MEASURED_STEPS = 10
 REVIEW_EVERY = 50
 """The steps between two forecasts, unless a step is larger than was allowed for."""
 
-# Safety factors: on the largest patch and batch that were measured, and on the total that the user is told.
+# Safety factors: on the largest patch, batch and extra columns that were measured, and on the total.
 _PATCH_MARGIN = 1.5
 _BATCH_MARGIN = 1.25
+_COLUMNS_MARGIN = 1.5
 _TOTAL_MARGIN = 1.1
 
 # The sample of the base model from which a patch's size is estimated.
@@ -58,6 +59,13 @@ class StepSize:
     patch: int
     batch: int
     commit: int
+    extra_columns: int
+    """What the rewards gave to `log_extra`, which is kept as long as the batch."""
+
+    @property
+    def rollouts(self) -> int:
+        """The bytes of its batch and its extra columns."""
+        return self.batch + self.extra_columns
 
     @property
     def records(self) -> int:
@@ -113,7 +121,8 @@ class StorageForecast:
         if state.step <= max(step, 0):
             return False
         is_newly_measured = step < recipe.training.warmup_steps + MEASURED_STEPS <= state.step
-        is_larger = not size.covers(self._run.ledger.commit_of(state.step))
+        has_larger_columns = self._updater.extra_columns.size(state.step) > size.extra_columns
+        is_larger = has_larger_columns or not size.covers(self._run.ledger.commit_of(state.step))
         return is_newly_measured or is_larger or state.step >= step + REVIEW_EVERY
 
     def _step_size(self) -> StepSize:
@@ -132,7 +141,8 @@ class StorageForecast:
 
         hashes = (patch + batch) // SHARD_SIZE * _HASH_BYTES  # A commit names each shard.
         commit = max([_MIN_COMMIT_BYTES + hashes, *(len(commit.encode()) for commit in commits)])
-        return StepSize(size_on_disk(patch), size_on_disk(batch), commit)
+        columns = max((self._updater.extra_columns.size(commit.step) for commit in commits), default=0)
+        return StepSize(size_on_disk(patch), size_on_disk(batch), commit, int(_COLUMNS_MARGIN * columns))
 
     def _are_representative(self, commits: list[Commit]) -> bool:
         """Return whether these are enough steps, with a gradient, at no lower a rate than the next step's."""
@@ -183,7 +193,7 @@ class StorageForecast:
         gap = max_checkpoint_gap(training)
         max_batches = max(training.keep_rollouts, gap) + gap
         new_batches = min(steps_left, max_batches - min(start, training.keep_rollouts))
-        history_bytes = steps_left * (size.patch + size.records) + new_batches * size.batch
+        history_bytes = steps_left * (size.patch + size.records) + new_batches * size.rollouts
 
         checkpoints = len(self._updater.checkpoints.steps()) + steps_left // training.checkpoint_every + 2
         checkpoint_bytes = min(checkpoints, KEPT_CHECKPOINTS + 1) * self._needs.checkpoint
@@ -219,8 +229,8 @@ class StorageForecast:
         else:
             text += (
                 f". It keeps every patch (up to {format_amount(size.patch)} a step), two checkpoints of "
-                f"{format_amount(self._needs.checkpoint)}, and rollouts (up to {format_amount(size.batch)} a "
-                "step)."
+                f"{format_amount(self._needs.checkpoint)}, and rollouts (up to {format_amount(size.rollouts)} "
+                "a step)."
             )
         if training.steps > training.keep_rollouts and not is_correction:
             text += (
