@@ -179,15 +179,19 @@ class Series(Panel):
     """Every metric over the whole run."""
 
     stride: int
-    """The number of steps that each point averages."""
+    """The most steps that a point averages. No point spans a rollback, or an end of an `undone` range."""
     lines: dict[str, Line]
     """The lines, by their keys in metrics.jsonl.
 
     There are also `patch_bytes`, `tokens_per_second`, `sources/NAME/share` (a source's share of the groups),
     and `per_episode/NAME` for each count `episodes/NAME`.
     """
+    latest: dict[str, float]
+    """Each line's value in the newest step that has it and was not undone. It is not averaged."""
     rollbacks: dict[int, int]
     """For each rollback, its own step and the step whose weights it restored."""
+    undone: list[tuple[int, int]]
+    """The first and the last step of each range that a rollback undid, and no later one brought back."""
 
 
 # Peers, learners and trainers.

@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+from itertools import groupby
 from statistics import fmean
 
 import pytest
 
 from kit.long_ledger import write_long_ledger
-from kit.runs import NOTHING, OWNER, TRAINER, commit, manifest
+from kit.runs import OWNER, TRAINER, commit, manifest, roll_back
 from rollswarm.node.monitor.schema import Line
 from rollswarm.node.monitor.series import build_series
 from rollswarm.node.owner.orders import sign_recovery
@@ -78,19 +79,51 @@ def test_a_rare_figure_keeps_its_true_steps_and_a_rollback_is_marked(run):
     examined = [0, 1, 2, 17, 18, 64, 66]
     for step in range(67):
         commit(run, metrics={"reward": 1.0} | ({"eval_reward": step / 100} if step in examined else {}))
-    back = run.state.build_rollback_commit(
-        give(run, OrderKind.ROLLBACK, step=17), NOTHING, run.state.policy_hash
-    )
-    run.ledger.append(Certificate.of(back, TRAINER))
+    roll_back(run, 17)
     commit(run, CommitKind.END)
     found = build_series(run, 8)
     assert found.lines["eval_reward"] == Line(steps=examined, values=[step / 100 for step in examined])
-    assert (found.stride, len(found.lines["reward"].steps), found.rollbacks) == (16, 5, {67: 17})
+    assert (found.stride, len(found.lines["reward"].steps), found.rollbacks) == (16, 6, {67: 17})
     assert [(commit.kind, commit.step) for commit in run.ledger.recent(3)] == [
         ("train", 66),
         ("rollback", 67),
         ("end", 67),
     ]
+
+
+@pytest.mark.parametrize("points", [600, 20, 3])
+@pytest.mark.parametrize(
+    ("rollbacks", "undone"),
+    [
+        ({17: 6}, [(7, 16)]),
+        ({69: 0}, [(1, 68)]),
+        ({17: 6, 41: 34, 42: 33}, [(7, 16), (34, 41)]),
+        ({17: 6, 41: 2}, [(3, 40)]),
+        ({17: 6, 41: 17}, [(7, 16), (18, 40)]),
+        ({17: 6, 69: 11}, [(12, 68)]),  # The second brings back steps 7 to 11.
+    ],
+)
+def test_no_point_spans_a_rollback_and_the_latest_values_are_the_totals(run, points, rollbacks, undone):
+    for step in range(70):
+        if step in rollbacks:
+            roll_back(run, rollbacks[step])
+            continue
+        trained = {"reward": step**2, "groups": 4, "sources/a/groups": step % 4} if step else {}
+        commit(run, metrics=trained | ({"eval_reward": step} if step % 5 == 0 else {}))
+    found, totals = build_series(run, points), read_totals(run)
+    assert (found.rollbacks, found.undone) == (rollbacks, undone)
+    assert (found.latest.get("reward"), found.latest["eval_reward"]) == (totals.reward, totals.eval_reward)
+    assert found.latest.get("sources/a/share") == (totals.reward and totals.reward**0.5 % 4 / 4)
+
+    def point_of(step):
+        is_undone = any(first <= step <= last for first, last in undone)
+        return step // found.stride, sum(rollback <= step for rollback in rollbacks), is_undone
+
+    trained_steps = [step for step in range(1, 70) if step not in rollbacks]
+    averaged = [list(steps) for _, steps in groupby(trained_steps, point_of)]
+    assert found.lines["reward"].steps == [int(fmean(steps)) for steps in averaged]
+    means = [fmean(step**2 for step in steps) for steps in averaged]
+    assert found.lines["reward"].values == pytest.approx(means)
 
 
 def test_the_totals_pass_over_steps_that_were_rolled_back(run):
@@ -100,21 +133,16 @@ def test_the_totals_pass_over_steps_that_were_rolled_back(run):
             commit(run, metrics=({"reward": step / 10} if step else {}) | examined)
         return read_totals(run).reward, read_totals(run).eval_reward
 
-    def roll_back(to):
-        back = run.state.build_rollback_commit(
-            give(run, OrderKind.ROLLBACK, step=to), NOTHING, run.state.policy_hash
-        )
-        run.ledger.append(Certificate.of(back, TRAINER))
+    def back_to(step):
+        roll_back(run, step)
         return read_totals(run).reward, read_totals(run).eval_reward
 
     assert train(until=16) == (1.6, 0.15)
-    assert roll_back(7) == (0.7, 0.05)
+    assert back_to(7) == (0.7, 0.05)
     assert train(until=19) == (1.9, 0.05)
-    assert roll_back(11) == (1.1, 0.1) and read_totals(run).eval_source_metrics == {
-        "sources/a/eval_reward": 10
-    }
-    assert roll_back(18) == (1.8, 0.05)
-    assert roll_back(0) == (None, 0.0)
+    assert back_to(11) == (1.1, 0.1) and read_totals(run).eval_source_metrics == {"sources/a/eval_reward": 10}
+    assert back_to(18) == (1.8, 0.05)
+    assert back_to(0) == (None, 0.0)
     assert train(until=25) == (2.5, 0.25)
 
 
