@@ -169,7 +169,14 @@ class LearnerCore:
         diagnostics = own.diagnostics + RewardDiagnostics(task_identities=b"".join(identities))
         credit = self._pending_credit.take(batch.groups)
         build_commit = train_commit_builder(
-            state, update, batch, diagnostics, credit=credit, seconds=seconds, metrics=metrics
+            state,
+            update,
+            batch,
+            diagnostics,
+            gradient.metrics,
+            credit=credit,
+            seconds=seconds,
+            metrics=metrics,
         )
         return self.sign(build_commit(state))
 

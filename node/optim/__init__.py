@@ -12,6 +12,7 @@ To add a loss, either write a function and name it in the run file, as `use = "l
 | `custom_loss` | calls and checks a loss function that the run file names |
 | `examples` | turns a scored group into the sequences of a training pass, with their advantages |
 | `objective` | advantages, the KL and entropy terms, and how a loss is averaged |
+| `loss_metrics` | measures `loss`, `kl` and `clip_fraction` during a training pass |
 | `one_pass` | the gradient at the version that sampled, from the forward pass that verifies each group |
 | `gradient` | the gradient of a whole batch at the current version, with importance ratios |
 | `reference` | the reference policy, version 0, for the KL term |

@@ -40,10 +40,13 @@ def examples_of(group: Group, objective: Objective, *, is_off_policy: bool = Fal
 
 def normalizer_of(group: Group, objective: Objective) -> int:
     """Return what a group adds to the number by which the batch's summed loss is divided."""
+    return sum(map(objective.rollout_normalizer, counted_rollouts(group, objective)))
+
+
+def counted_rollouts(group: Group, objective: Objective) -> list[Rollout]:
+    """List the rollouts that the loss is averaged over, with or without a gradient, cut at their stops."""
     rollouts = [] if group.replaced else [rollout.up_to_stop for rollout in group.rollouts]
-    return sum(
-        objective.rollout_normalizer(rollout) for rollout in rollouts if objective.is_unmasked(rollout)
-    )
+    return list(filter(objective.is_unmasked, rollouts))
 
 
 def _examples_of_rollout(

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -24,6 +24,7 @@ from ..recipe import Loss, Recipe
 from ..records import Group
 from .custom_loss import CustomLoss
 from .examples import Example, examples_of, normalizer_of
+from .loss_metrics import LossMeter, LossMetrics
 from .losses import LossInputs
 from .objective import Objective
 
@@ -44,6 +45,8 @@ class Gradient:
     """What to divide the sums by: a number of tokens or of rollouts, depending on the loss."""
     sum_norm: float | None = None
     """The norm of the whole sum, where `sums` is one shard of it or is held by the ranks."""
+    metrics: LossMetrics = field(default_factory=LossMetrics)
+    """Of the loss that this trainer computed. A sum of several trainers' gradients has none."""
 
     @cached_property
     def norm(self) -> float | None:
@@ -110,20 +113,21 @@ def compute_gradient(
         for example in examples_of(group, objective, is_off_policy=group.slot.lag > 0)
     ]
     reference_logprobs = compute_reference_logprobs(examples, objective, reference, micro_batching, progress)
+    count = sum(normalizer_of(group, objective) for group in groups)
 
-    def accumulate() -> Mapping[str, Tensor]:
+    def accumulate() -> Gradient:
+        meter = LossMeter(objective)
         try:
             with bfloat16_backward(micro_batching.bfloat16_backward):
                 for output, span in _forward_packs(packer, examples, micro_batching, objective.needs_entropy):
-                    backward(output, examples[span], reference_logprobs[span], objective)
+                    backward(output, examples[span], reference_logprobs[span], objective, meter)
                     progress(span.stop, len(examples))
                     between_packs()
-            return packer.gradient()
+            return Gradient(packer.gradient(), count, metrics=meter.read(groups))
         finally:
             packer.zero_gradient()
 
-    count = sum(normalizer_of(group, objective) for group in groups)
-    return Gradient(packer.retry_on_oom(accumulate), count)
+    return packer.retry_on_oom(accumulate)
 
 
 def compute_reference_logprobs(
@@ -215,17 +219,21 @@ def backward(
     examples: Sequence[Example],
     reference_logprobs: Sequence[Tensor | None],
     objective: Objective,
+    meter: LossMeter,
 ) -> None:
-    """Add the gradient of the examples' summed losses to the model's, given the output for each."""
+    """Add the gradient of the examples' summed losses to the model's, and their metrics to `meter`."""
     behaviour_logprobs = (
         _behaviour_logprobs(example, logprobs)
         for example, logprobs in zip(examples, output.logprobs, strict=True)
     )
     advantages = _advantages(examples, output.logprobs[0])
     entropies = output.entropies or itertools.repeat(None)
-    rollouts = map(LossInputs, output.logprobs, behaviour_logprobs, advantages, reference_logprobs, entropies)
+    fields = output.logprobs, behaviour_logprobs, advantages, reference_logprobs, entropies
+    inputs = list(map(LossInputs, *fields))
+    meter.add_inputs(examples, inputs)
     shares = (example.share for example in examples)
-    loss = torch.stack(list(map(objective.rollout_loss, rollouts, shares))).sum()
+    loss = torch.stack(list(map(objective.rollout_loss, inputs, shares))).sum()
+    meter.add_loss(loss)
     try:
         if loss.requires_grad:
             deterministic_backward(loss)

@@ -19,7 +19,8 @@ parameters, and returns a tensor of shape [tokens]:
    one of the limits, make `Loss` refuse that setting, as it does for cispo.
 3. node/optim/objective.py: its function in `_TOKEN_LOSSES`. It is averaged over the batch's tokens, unless
    you add it to `_AVERAGED_BY_ROLLOUT` or give it a case in `Objective.rollout_normalizer`.
-4. tests/node/optim/test_gradient.py, which compares each gradient with an independent one, and the docs.
+4. node/optim/loss_metrics.py: a case in `LossMeter._count_clipped`, unless it clips as PPO does.
+5. tests/node/optim/test_gradient.py, which compares each gradient with an independent one, and the docs.
 """
 
 from dataclasses import dataclass
@@ -81,6 +82,18 @@ def kl_penalty(inputs: LossInputs) -> Tensor:
     assert inputs.reference_logprobs is not None
     gap = inputs.reference_logprobs - inputs.logprobs
     return (gap.exp() - gap - 1) * inputs.log_ratio.exp()
+
+
+def is_clipped(ratio: Tensor, advantage: Tensor, limits: RatioLimits) -> Tensor:
+    """Return where PPO's clip removes the gradient: the ratio is past its limit, on the advantage's side."""
+    is_too_low = (ratio < 1 - limits.clip_low) & (advantage < 0)
+    is_too_high = (ratio > 1 + limits.clip_high) & (advantage > 0)
+    return is_too_low | is_too_high
+
+
+def is_capped(ratio: Tensor, advantage: Tensor, limits: RatioLimits) -> Tensor:
+    """Return where CISPO caps the weight of a token that it reinforces."""
+    return (ratio > limits.max_ratio) & (advantage > 0)
 
 
 def _clipped_surrogate(ratio: Tensor, advantage: Tensor, limits: RatioLimits) -> Tensor:

@@ -30,6 +30,7 @@ from ..policy.timers import Stopwatch, TimerName, Timers
 from ..records import BYTES_PER_ID, Answer, Group, Rollout, Slot, split_turns, unpack_ids
 from .examples import Example, examples_of, normalizer_of
 from .gradient import Gradient, MicroBatchConfig, OpenReference, backward, compute_reference_logprobs
+from .loss_metrics import LossMeter
 from .objective import Objective
 
 Sequences = tuple[TokenSequence, ...]
@@ -93,6 +94,8 @@ class OnePassGradient:
         self._groups: list[Group] = []
         self._summed = 0
         """How many of `_groups` are in the policy's gradient."""
+        self._meter = LossMeter(objective)
+        """The metrics of those groups."""
         packer.free_memory = self._graphs.clear
         packer.graph_bytes = partial(_total_size, self._graphs)
 
@@ -157,13 +160,18 @@ class OnePassGradient:
         """Return the gradient of the groups that were added, and start on the next."""
         sums = self._after_summing(self._packer.gradient, lambda done, total: None)
         count = sum(normalizer_of(group, self._objective) for group in self._groups)
+        metrics = self._meter.read(self._groups)
         self.restart()
-        return Gradient(sums, count)
+        return Gradient(sums, count, metrics=metrics)
 
     def restart(self) -> None:
         """Forget the groups that were added."""
         self._groups = []
+        self._clear_sums()
+
+    def _clear_sums(self) -> None:
         self._summed = 0
+        self._meter = LossMeter(self._objective)
         self._packer.zero_gradient()
 
     def _after_summing(self, result: Callable[[], T], progress: ProgressCallback) -> T:
@@ -176,8 +184,7 @@ class OnePassGradient:
                     self._summed += 1
                 return result()
             except BaseException:  # Part of a pass may be in the sum, so a retry starts from the first group.
-                self._summed = 0
-                self._packer.zero_gradient()
+                self._clear_sums()
                 raise
 
         with self._policy.timers.measure("learning"):
@@ -205,8 +212,9 @@ class OnePassGradient:
                 [torch.cat(list(part.entropies)) for part in parts.values() if part.entropies] or None,
             )
             trained = [examples[sample] for sample in parts]
+            own_references = [references[sample] for sample in parts]
             with bfloat16_backward(self._config.bfloat16_backward):
-                backward(output, trained, [references[sample] for sample in parts], self._objective)
+                backward(output, trained, own_references, self._objective, self._meter)
             progress(0, 1)
             self._between_packs()
 

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
 from ...swarm.files import write_durably
 from ..recipe import SINGLE_SOURCE
@@ -17,13 +17,17 @@ def measure_step(groups: Sequence[Group], **others: float | None) -> dict[str, i
     """Compute a step's metrics from its groups, and add `others`. None and non-finite values are dropped."""
     rollouts = [rollout.up_to_stop for group in groups for rollout in group.rollouts]
     rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    lengths = [len(rollout.sampled_ids) for rollout in rollouts]
     segments = (segment for rollout in rollouts for segment in rollout.segments)
     logprobs = unpack_floats(b"".join(segment.behaviour_logprobs or b"" for segment in segments))
     metrics = {
         "reward": fmean(rewards) if rewards else None,
+        "reward_std": stdev(rewards) if len(rewards) > 1 else None,
         "groups": len(groups),
         "refills": sum(group.replaced for group in groups) or None,
-        "tokens": sum(len(rollout.sampled_ids) for rollout in rollouts),
+        "tokens": sum(lengths),
+        # An episode that failed before its first turn has no completion.
+        "completion_length": _mean(length for length in lengths if length),
         # Each token was drawn from the policy, so the mean surprisal estimates the entropy without bias.
         "entropy": -sum(logprobs) / len(logprobs) if logprobs else None,
         "flat_share": fmean(group.is_flat for group in groups),

@@ -15,7 +15,7 @@ from ..records import MAX_SCORE_DELAY, CommitKind
 
 MIN_SPAN = 4
 """The shortest span that is stored, in steps. Shorter ones are read from the commits."""
-MAX_NAMES = 112
+MAX_NAMES = 128
 """The most metrics that a span keeps, besides those of the sources."""
 MAX_SOURCE_NAMES = 5 * MAX_SOURCES
 """A separate limit for sources' metrics, so that a large mix and many rewards do not crowd each other out."""

@@ -15,6 +15,7 @@ from ...swarm.wire import MIB, Hash, Message
 from ..lifecycle import race
 from ..optim.exchange import GradientExchange
 from ..optim.gradient import Gradient
+from ..optim.loss_metrics import LossMetrics
 from ..optim.updater import UncommittedUpdate, Updater
 from ..peer.ledger_sync import LedgerChange
 from ..peer.node import Node
@@ -57,6 +58,8 @@ class StepContribution(Message):
     """Whether its gradient was not finite, and so is not in the sum."""
     requests_drift: bool = False
     """Whether its workers' errors call for a measurement of the drift."""
+    loss_metrics: LossMetrics | None = None
+    """Those of its gradient. None from a trainer that does not measure them."""
 
 
 CONTRIBUTION = Rpc("part", ContributionRequest, StepContribution, max_reply=1024 * MIB, wait=5.0)
@@ -68,6 +71,7 @@ class _GlobalBatch:
 
     batch: Batch
     diagnostics: RewardDiagnostics
+    loss_metrics: LossMetrics
     credit: tuple[Contribution, ...]
     """Each worker's counts of accepted and discarded groups, for the ledger."""
     requests_drift: bool
@@ -215,6 +219,7 @@ class StepRunner:
             remarks=local.diagnostics,
             is_left_out=local.gradient is None,
             requests_drift=self._collector.take_drift_request(),
+            loss_metrics=own.metrics,
         )
         self._state_sync.keep_gradient(round_.id, total)
         self._contributions[round_.id] = round_.step, contribution
@@ -259,6 +264,7 @@ class StepRunner:
         return _GlobalBatch(
             batch=Batch(groups=tuple(groups), left_out=tuple(sorted(left_out))),
             diagnostics=diagnostics,
+            loss_metrics=_sum_loss_metrics(contributions.values()),
             credit=credit.take(groups),
             requests_drift=any(contribution.requests_drift for contribution in contributions.values()),
         )
@@ -291,6 +297,7 @@ class StepRunner:
             update,
             merged.batch,
             merged.diagnostics,
+            merged.loss_metrics,
             credit=merged.credit,
             seconds=seconds,
             metrics=scores.metrics | context.policy.timers.take_metrics(),
@@ -342,6 +349,16 @@ class StepRunner:
                     del self._contributions[round_id]
                     if round_id != commit.round:
                         self._collector.restore_discard_counts(contribution.refusals)
+
+
+def _sum_loss_metrics(contributions: Iterable[StepContribution]) -> LossMetrics:
+    """Add up the members' metrics of the loss. If one gave none, the rest would not describe the batch."""
+    total = LossMetrics()
+    for contribution in contributions:
+        if contribution.loss_metrics is None:
+            return LossMetrics()
+        total += contribution.loss_metrics
+    return total
 
 
 def _workers_of(groups: Iterable[Group]) -> set[str]:

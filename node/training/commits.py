@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from ..errors import TransientError
+from ..optim.loss_metrics import LossMetrics
 from ..optim.updater import UncommittedUpdate
 from ..records import Batch, Commit, CommitKind, Contribution, Group
 from ..report.activity import Activity
@@ -22,6 +23,7 @@ def train_commit_builder(
     update: UncommittedUpdate,
     batch: Batch,
     diagnostics: RewardDiagnostics,
+    loss_metrics: LossMetrics,
     *,
     credit: tuple[Contribution, ...],
     seconds: float,
@@ -32,16 +34,18 @@ def train_commit_builder(
     """Describe the step that `update` made from `state`.
 
     Returns a function from the ledger's state to the commit, since an order may get in before the step.
-    Groups that a learner took from other learners count for neither the metrics nor the curriculum.
+    Groups that a learner took from other learners count in the loss, but neither in the rollouts' metrics
+    nor for the curriculum.
     """
     own_groups = [group for group in batch.groups if group.offer is None]
     all_metrics = measure_step(
         own_groups,
         gradient_norm=update.gradient_norm,
+        learning_rate=state.recipe.training.learning_rate_at(update.step),
         drift=drift if drift > 1 else None,
         seconds=seconds,
         groups_left_out=len(batch.left_out) or None,
-        **{**diagnostics.metrics, **metrics},
+        **{**loss_metrics.means, **diagnostics.metrics, **metrics},
     )
     fields = {
         "step": update.step,

@@ -229,8 +229,8 @@ class StorageForecast:
         else:
             text += (
                 f". It keeps every patch (up to {format_amount(size.patch)} a step), two checkpoints of "
-                f"{format_amount(self._needs.checkpoint)}, and rollouts (up to {format_amount(size.rollouts)} "
-                "a step)."
+                f"{format_amount(self._needs.checkpoint)}, and rollouts (up to "
+                f"{format_amount(size.rollouts)} a step)."
             )
         if training.steps > training.keep_rollouts and not is_correction:
             text += (

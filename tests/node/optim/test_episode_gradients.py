@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -110,6 +111,35 @@ def test_the_gradient_is_that_of_a_plain_pass_for_each_turn(name, advantages):
         compute_gradient(Packer(policy), [lagged], Objective(loss)),
     ):
         assert (flat(found.sums.values()) / found.count - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["dapo", "grpo", "gspo"])
+def test_the_metrics_count_each_sampled_token_once_and_each_rollout_once(name):
+    policy, reference = tiny_policy(), tiny_policy(seed=1)
+    objective = Objective(Loss(name=name, kl=0.5))
+    rewards = torch.tensor([rollout.reward for rollout in group_of().rollouts])
+    advantages = rewards - rewards.mean()
+    with torch.no_grad():
+        gaps = [
+            torch.cat([plain_logprobs(reference, *turn) - plain_logprobs(policy, *turn) for turn in turns])
+            for turns in map(turns_of, range(3))
+        ]
+    kls = [gap.exp() - gap - 1 for gap in gaps]
+    losses = [0.5 * kl - advantage for kl, advantage in zip(kls, advantages, strict=True)]
+    loss = torch.cat(losses).mean() if name == "dapo" else sum(map(torch.mean, losses)) / 3
+    expected = {"loss": float(loss), "kl": float(torch.cat(kls).mean()), "clip_fraction": 0}
+    gradient = OnePassGradient(
+        Packer(policy), lambda _: None, objective, lambda: nullcontext(Packer(reference))
+    )
+    for _ in range(2):  # One step leaves nothing for the next.
+        gradient.add(group_of())
+        assert gradient.take().metrics.means == pytest.approx(expected, rel=1e-4)
+
+    # The behaviour log-probabilities are 0, so every token with a negative advantage is clipped.
+    stale = compute_gradient(Packer(policy), [group_of(version=0)], Objective(Loss(name=name)))
+    weights = torch.tensor([1 if name == "gspo" else len(gap) for gap in gaps])
+    clipped = float(weights[advantages < 0].sum() / weights.sum())
+    assert stale.metrics.means["clip_fraction"] == pytest.approx(clipped)
 
 
 def test_the_order_in_which_requests_arrived_changes_no_bit():

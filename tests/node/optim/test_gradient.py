@@ -1,4 +1,4 @@
-"""Our gradient against that of TRL's GRPOTrainer, which samples the batch and computes its advantages."""
+"""Our gradient and metrics against those of TRL's GRPOTrainer, which samples and scores the batch."""
 
 import copy
 import itertools
@@ -11,14 +11,20 @@ from trl import GRPOConfig, GRPOTrainer
 
 from kit import ROOT
 from kit.models import EOS, plain_logits, tiny_model, tiny_policy, tiny_tokenizer
+from kit.runs import NOTHING, state
 from rollswarm.node.config.user_code import CodeLoader
 from rollswarm.node.inference.packing import Packer
 from rollswarm.node.optim.custom_loss import CustomLoss
 from rollswarm.node.optim.gradient import compute_gradient
+from rollswarm.node.optim.loss_metrics import LossMetrics
 from rollswarm.node.optim.objective import Objective, compute_advantages
+from rollswarm.node.optim.one_pass import OnePassGradient
+from rollswarm.node.optim.updater import UncommittedUpdate
 from rollswarm.node.policy.model import Policy
 from rollswarm.node.recipe import Loss
-from rollswarm.node.records import Group, Rollout, Segment, Slot, pack_ids
+from rollswarm.node.records import Batch, Group, Rollout, Segment, Slot, pack_ids
+from rollswarm.node.tasks.scores import RewardDiagnostics
+from rollswarm.node.training.commits import train_commit_builder
 
 # Of one length: TRL pads prompts on the left without moving their positions, which GPT-2 notices.
 PROMPTS = ["Hiya", "Hi, ", "flat"]
@@ -36,6 +42,20 @@ IN_TRL = {
         "epsilon": 3e-4,
         "epsilon_high": 4e-4,
     },
+}
+
+
+LOSS_METRICS = {
+    "loss": "loss",
+    "kl": "kl",
+    "clip_ratio/region_mean": "clip_fraction",
+    "cispo_clip_ratio": "clip_fraction",
+}
+"""Our name for each of TRL's metrics."""
+ALL_METRICS = LOSS_METRICS | {
+    "reward_std": "reward_std",
+    "completions/mean_length": "completion_length",
+    "learning_rate": "learning_rate",
 }
 
 
@@ -104,13 +124,17 @@ def both_gradients(folder, loss, options, architecture="llama", stale=True, cust
         [{"prompt": prompt} for prompt in PROMPTS for _ in range(GROUP)]
     )
     groups, old = as_groups(batch, ours, stale * (2e-3 if loss.name == "gspo" else 1.5))
-    trainer._compute_loss(theirs, batch | {"old_per_token_logps": old}).backward()
+    their_loss = trainer._compute_loss(theirs, batch | {"old_per_token_logps": old})
+    their_loss.backward()
     clips = ["cispo_clip_ratio"] if loss.name == "cispo" else ["clip_ratio/low_mean", "clip_ratio/high_mean"]
     assert custom or {trainer._metrics["train"][metric][-1] > 0 for metric in clips} == {stale}
 
     found = compute_gradient(
         Packer(Policy(ours)), groups, Objective(loss, LIMIT, custom), lambda: nullcontext(Packer(base))
     )
+    if not loss.mask_truncated or loss.name in ("dapo", "cispo"):
+        logged = {name: values[-1] for name, values in trainer._metrics["train"].items()}
+        assert_same_metrics(found.metrics.means, logged | {"loss": their_loss.item()}, LOSS_METRICS)
     mine = torch.cat([found.sums[name].flatten() for name, _ in theirs.named_parameters()]) / found.count
     stopped = [rollout.stopped for group in groups for rollout in group.rollouts]
     return (
@@ -118,6 +142,15 @@ def both_gradients(folder, loss, options, architecture="llama", stale=True, cust
         torch.cat([parameter.grad.flatten() for parameter in theirs.parameters()]),
         sum(stopped) / len(stopped),
     )
+
+
+def assert_same_metrics(ours, logged, names):
+    """Check that we have those of `names` that TRL logged and no others, with the same values."""
+    expected = {name: logged[trl_name] for trl_name, name in names.items() if trl_name in logged}
+    found = {name: value for name, value in ours.items() if name in names.values()}
+    assert found == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    for name, value in expected.items():
+        print(f"{name} differs by {abs(found[name] - value):.1e} from {value:.3g}")
 
 
 def assert_same(mine, theirs, _stopped=None):
@@ -168,6 +201,66 @@ def test_the_custom_loss_in_the_docs_is_trls_sapo(tmp_path):
     (tmp_path / "losses.py").write_text(section.split("```python")[1].split("```")[0])
     custom = CustomLoss(CodeLoader(tmp_path).load("losses.py:soft_gate"))
     assert_same(*both_gradients(tmp_path, Loss(name="grpo"), {"loss_type": "sapo"}, custom=custom))
+
+
+@pytest.mark.parametrize(
+    ("name", "kl", "schedule", "is_one_pass"),
+    [
+        ("dapo", 0.04, "linear", False),
+        ("dapo", 0.04, "cosine", True),
+        ("gspo", 0.0, "constant", False),
+        ("dr_grpo", 0.0, "linear", True),
+    ],
+)
+def test_a_commit_has_the_metrics_that_trl_logs_while_it_trains(name, kl, schedule, is_one_pass, tmp_path):
+    loss, base, theirs = Loss(name=name, kl=kl), tiny_policy(seed=2), tiny_model()
+    base.model.save_pretrained(tmp_path)
+    theirs.config._name_or_path = str(tmp_path)
+    options = {"beta": kl, "learning_rate": 0.01, "lr_scheduler_type": schedule, "max_steps": 3}
+    options |= {"logging_steps": 1, "save_strategy": "no", "shuffle_dataset": False, "disable_tqdm": True}
+    trainer = trl_trainer(theirs, tmp_path, IN_TRL[name] | options)
+    steps = []
+
+    def sample(inputs, original=trainer._generate_and_score_completions):
+        batch = original(inputs)
+        ours = tiny_model()
+        ours.load_state_dict(theirs.state_dict())
+        with torch.no_grad():
+            groups, old = as_groups(batch, ours, 0 if is_one_pass else 2e-3 if name == "gspo" else 1.5)
+        steps.append((Packer(Policy(ours)), groups))
+        return batch if is_one_pass else batch | {"old_per_token_logps": old}
+
+    trainer._generate_and_score_completions = sample
+    trainer.train()
+
+    objective, reference = Objective(loss, LIMIT), lambda: nullcontext(Packer(base))
+    for (packer, groups), logged in zip(steps, trainer.state.log_history[:3], strict=True):
+        if is_one_pass:
+            one_pass = OnePassGradient(packer, lambda _: None, objective, reference)
+            for group in groups:
+                one_pass.add(group)
+            measured = one_pass.take().metrics
+        else:  # As two trainers would, of which one has only the flat group.
+            first, second = (
+                compute_gradient(packer, part, objective, reference) for part in (groups[:2], groups[2:])
+            )
+            measured = first.metrics + LossMetrics.decode(second.metrics.encode())
+        before = state(logged["step"] - 1, steps=3, learning_rate=0.01, schedule=schedule, warmup_steps=0)
+        update = UncommittedUpdate(logged["step"], bytes(32), NOTHING, NOTHING, bytes(32), None)
+        build = train_commit_builder(
+            before,
+            update,
+            Batch(groups=groups),
+            RewardDiagnostics(),
+            measured,
+            credit=(),
+            seconds=1,
+            metrics={},
+        )
+        assert groups[2].is_flat and (logged["clip_ratio/region_mean"] == 0) == is_one_pass
+        assert logged.keys() >= {"loss", "reward_std", "completions/mean_length", "learning_rate"}
+        assert ("kl" in logged) == bool(kl)
+        assert_same_metrics(build(before).metrics, logged, ALL_METRICS)
 
 
 def test_invalid_rewards_are_left_out_of_the_baseline():

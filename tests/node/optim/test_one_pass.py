@@ -260,6 +260,7 @@ def test_running_out_of_memory_within_a_backward_pass_loses_and_repeats_nothing(
     assert (
         not failures and found.count == expected.count and torch.equal(flat(found.sums), flat(expected.sums))
     )
+    assert found.metrics == expected.metrics and found.metrics.means["loss"]
 
 
 @pytest.mark.parametrize("recompute", [False, True])
