@@ -6,12 +6,14 @@ A route's function name is its OpenAPI operation id, and its docstring is its de
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response, Security
+from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ...node.errors import NodeError
 from ...node.monitor import schema
 from ...node.monitor.archive import Unavailable
+from ...node.monitor.group_search import GroupOrder, GroupSearch
 from ...node.monitor.schema import Groups, HeldOut, Transcript, Transcripts
 from ...node.monitor.view import RunView
 from ...node.records import OrderKind
@@ -116,19 +118,22 @@ async def groups(
     source: Annotated[str | None, Query(max_length=_MAX_NAME_LENGTH)] = None,
     least: Reward = None,
     most: Reward = None,
+    sort: GroupOrder = "newest",
 ) -> Groups:
     """Search the groups of one step, or else those of recent steps.
 
-    `peer` is any part of the id of a worker of any turn. `least` and `most` bound a group's mean reward.
+    `peer` is any part of the id or the name of a worker of any turn. `least` and `most` bound a group's mean
+    reward. `sort` may put the lowest (`reward`) or the highest (`-reward`) of all searched groups first.
     """
-    return await view.archive.groups(step=step, peer=peer, source=source, least=least, most=most)
+    search = GroupSearch(step=step, peer=peer, source=source, least=least, most=most, sort=sort)
+    return await view.archive.groups(search, await run_in_threadpool(view.names))
 
 
 @router.get("/groups/{step}/{index}", dependencies=[Depends(_require_rollout_access)])
-async def transcript(view: View, step: Number, index: Number) -> Transcript:
+async def transcript(view: View, private: Private, step: Number, index: Number) -> Transcript:
     """Return one group in full, with what verification measured on each token."""
     try:
-        return await view.archive.transcript(step, index)
+        return await view.archive.transcript(step, index, private=private)
     except Unavailable as error:
         raise HTTPException(404, str(error)) from None
 
@@ -140,11 +145,17 @@ async def refused(view: View, peer: Annotated[str, Path(max_length=_MAX_NAME_LEN
 
 
 @router.get("/held-out/{task}")
-async def held_out(view: View, private: Private, task: Number) -> HeldOut:
-    """Return one held-out task as successive versions answered it. This needs the token."""
+async def held_out(
+    view: View,
+    private: Private,
+    task: Number,
+    first: Annotated[int, Query(ge=0, le=_MAX_NUMBER)] = 0,
+    last: Annotated[int | None, Query(ge=0, le=_MAX_NUMBER)] = None,
+) -> HeldOut:
+    """Return one held-out task as the versions from `first` to `last` answered it. This needs the token."""
     if not private:
         raise HTTPException(403, "Held-out tasks are not public, so they need the dashboard's token.")
-    return await view.archive.held_out(task)
+    return await view.archive.held_out(task, first, last)
 
 
 @router.post("/orders", dependencies=[Depends(_has_token)])

@@ -16,9 +16,11 @@ training. The user's guide is docs/guides/monitoring.md.
 | `learner_alerts` | the health and alert rules of a learner in a share run |
 | `series` | the panel of metrics over time |
 | `peers` | the panel of peers, with each one's condition |
+| `names` | peers' names, which they keep after they have left |
 | `trainers` | the panel of trainers, quorum and step time |
 | `learners` | the panel of a share run's learners, and the groups that they exchange |
 | `archive` | finds stored groups and ban evidence, on disk or from peers |
+| `group_search` | which groups a search matches, and their order |
 | `transcripts` | turns those into text, with the proof's measurements for each token |
 | `eval_history` | one held-out task, as successive versions answered it |
 | `exporters` | copies metrics to TensorBoard and Weights & Biases |

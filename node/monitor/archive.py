@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
@@ -13,13 +14,14 @@ from ...swarm.broadcast.store import Blob, MissingShard, size_on_disk
 from ...swarm.errors import BadMessage, NotHeld, SwarmError
 from ...swarm.wire import MIB
 from ..errors import NodeError
-from ..recipe import SINGLE_SOURCE
 from ..records import BanEvidence, Batch, Commit, CommitKind
 from ..report.detokenize import Detokenizer
 from ..report.format import format_size
+from ..run.episode_errors import EpisodeErrorStore
 from ..run.folder import Run
 from ..run.state import BY_THE_OWNER
 from .eval_history import build_held_out
+from .group_search import GroupMatcher, GroupSearch, sort_groups
 from .schema import GroupRow, Groups, HeldOut, Transcript, Transcripts
 from .transcripts import Transcriber, build_group_rows, is_displayable
 
@@ -67,65 +69,62 @@ class Archive:
         self._fetched: dict[Blob, None] = {}
         """The blobs that were fetched for the dashboard, oldest first."""
 
-    async def groups(
-        self,
-        *,
-        step: int | None = None,
-        peer: str | None = None,
-        source: str | None = None,
-        least: float | None = None,
-        most: float | None = None,
-    ) -> Groups:
-        """Search the groups of `step`, or else those of recent steps, the newest first.
-
-        `peer` is any part of the id of a worker of any turn. `least` and `most` bound the mean reward.
-        """
-        id_part = (peer or "").strip("… ")  # A short id is shown with an ellipsis, and may be pasted so.
+    async def groups(self, search: GroupSearch, names: Mapping[str, str]) -> Groups:
+        """Search the groups of one step, or else those of recent steps. `names` has the peers' names."""
         deadline = time.monotonic() + FETCH_TIMEOUT
-
-        def matches(row: GroupRow) -> bool:
-            return (
-                (least is None or (row.reward is not None and row.reward >= least))
-                and (most is None or (row.reward is not None and row.reward <= most))
-                and any(id_part in worker for worker in row.workers)
-                and (not source or source == row.source)
-            )
-
+        matcher = GroupMatcher(search, names)
         try:
-            commits = await self._in_thread(self._commits_to_search, step, id_part, source)
+            commits, oldest_step = await self._in_thread(self._commits_to_search, search, matcher)
         except Unavailable as error:
             return Groups(groups=[], steps=[], note=str(error))
         detokenizer = await self._load_detokenizer(deadline)
         rows: list[GroupRow] = []
         searched_steps: list[int] = []
-        notes: list[str] = []
-        limit = MAX_ROWS if step is None else MAX_STEP_ROWS
+        errors: list[str] = []
+        limit = MAX_ROWS if search.step is None else MAX_STEP_ROWS
         for commit in commits:
-            if len(rows) >= limit:
+            if len(rows) >= limit and search.sort == "newest":
+                oldest_step = commit.step + 1
                 break
             try:
-                rows += filter(matches, await self._load_rows(commit, detokenizer, deadline))
+                rows += filter(matcher.matches, await self._load_rows(commit, detokenizer, deadline))
                 searched_steps.append(commit.step)
             except Unavailable as error:
-                if not notes:
-                    notes.append(str(error))
+                errors.append(str(error))
                 deadline = 0.0  # Peers that lack this batch will lack older ones, so stop asking them.
-        if step is not None and len(rows) > limit:
-            notes.append(f"These are the first {limit:,} of {len(rows):,} groups.")
+        notes = errors[:1]
+        if len(errors) > 1:
+            notes.append(f"In all, {len(errors):,} steps could not be searched.")
+        if len(rows) > limit:
+            which = {"newest": "first", "reward": "lowest", "-reward": "highest"}[search.sort]
+            notes.append(f"These are the {which} {limit:,} of {len(rows):,} groups that were found.")
+        if search.step is None and oldest_step > 1:
+            notes.append(f"Steps before {oldest_step:,} were not searched. To search one, give its number.")
         if rows and not detokenizer.has_tokenizer:
             notes.append("The run's tokenizer could not be loaded, so tokens are shown as their ids.")
-        return Groups(groups=rows[:limit], steps=searched_steps, note=" ".join(notes) or None)
+        shown = sort_groups(rows, search.sort)[:limit]
+        return Groups(
+            groups=shown,
+            steps=searched_steps,
+            note=" ".join(notes) or None,
+            names={worker: names[worker] for row in shown for worker in row.workers if worker in names},
+        )
 
-    async def transcript(self, step: int, index: int) -> Transcript:
-        """Return one group of a step in full. Raises Unavailable if it does not exist or cannot be read."""
+    async def transcript(self, step: int, index: int, *, private: bool = False) -> Transcript:
+        """Return one group of a step in full. Raises Unavailable if it does not exist or cannot be read.
+
+        `private=True` adds the errors that ended its episodes, which the public view must not show.
+        """
         deadline = time.monotonic() + FETCH_TIMEOUT
         commit = await self._in_thread(self._commit_with_batch, step)
         detokenizer = await self._load_detokenizer(deadline)
 
         def transcribe(batch: Batch) -> Transcript:
+            errors = EpisodeErrorStore(self._run.path).load(step) if private else {}
+            transcriber = replace(self._make_transcriber(commit, detokenizer), errors=errors)
             for group in batch.groups:
                 if group.slot.index == index and is_displayable(group):
-                    return self._make_transcriber(commit, detokenizer).transcribe_group(group)
+                    return transcriber.transcribe_group(group)
             raise Unavailable(f"Step {step} has no group {index}.")
 
         return await self._read_batch(commit, transcribe, deadline)
@@ -148,16 +147,20 @@ class Archive:
         def transcribe(data: bytes) -> list[Transcript]:
             return self._make_transcriber(commit, detokenizer).transcribe_evidence(BanEvidence.decode(data))
 
+        notes: list[str] = []
+        if (reason := self._run.state.banned.get(peer)) in (None, BY_THE_OWNER):
+            since = "lifted that ban" if reason is None else "banned it by an order"
+            notes.append(f"The trainers banned it at step {commit.step:,}. The owner has since {since}.")
         try:
             transcripts = await self._read_blob(ban.evidence, "the evidence", transcribe, deadline)
         except Unavailable as error:
-            return Transcripts(transcripts=[], note=str(error))
-        note = None if peer in self._run.state.banned else "The owner has since lifted this ban."
-        return Transcripts(transcripts=transcripts, note=note)
+            transcripts = []
+            notes.append(str(error))
+        return Transcripts(transcripts=transcripts, note=" ".join(notes) or None, was_banned=True)
 
-    async def held_out(self, task: int) -> HeldOut:
+    async def held_out(self, task: int, first: int = 0, last: int | None = None) -> HeldOut:
         """Return one held-out task as successive versions answered it. The public view must not show this."""
-        return await self._in_thread(build_held_out, self._run, task)
+        return await self._in_thread(build_held_out, self._run, task, first, last)
 
     def _commit_with_batch(self, step: int) -> Commit:
         """Return the commit of `step`. Raises Unavailable if there is none, or if it trained on no batch."""
@@ -170,27 +173,35 @@ class Archive:
             raise Unavailable(f"Step {step} is {what}, and has no groups.")
         return commit
 
-    def _commits_to_search(self, step: int | None, id_part: str, source: str | None) -> list[Commit]:
-        """Choose the commits whose batches a search reads, the newest first."""
-        if step is not None:
-            return [self._commit_with_batch(step)]
-        lookback = MAX_LOOKBACK_STEPS if id_part or source else MAX_SEARCHED_STEPS
+    def _commits_to_search(self, search: GroupSearch, matcher: GroupMatcher) -> tuple[list[Commit], int]:
+        """Choose the commits whose batches a search reads, the newest first.
+
+        Also returns the oldest step that the search covers. Those left out since then can have no match.
+        """
+        if search.step is not None:
+            return [self._commit_with_batch(search.step)], search.step
+        filters = [name for name, value in (("peer", search.peer), ("source", search.source)) if value]
+        lookback = MAX_LOOKBACK_STEPS if filters else MAX_SEARCHED_STEPS
         kept_steps = self._run.state.recipe.training.keep_rollouts
         recent = self._run.ledger.recent(min(lookback, kept_steps), CommitKind.TRAIN)
         # Another process may have written steps that our state lacks, whose groups could not be opened yet.
-        recent = [commit for commit in recent if commit.step <= self._run.state.step]
+        recent = [commit for commit in recent if commit.batch and commit.step <= self._run.state.step]
+        if not recent:
+            raise Unavailable("No step has been trained yet.")
         chosen: list[Commit] = []
         bytes_left = MAX_SEARCHED_BYTES
-        for commit in reversed(recent):
-            if commit.batch and bytes_left > 0 and _may_match(commit, id_part, source):
-                chosen.append(commit)
-                bytes_left -= commit.batch.size
-        if chosen:
-            return chosen[:MAX_SEARCHED_STEPS]
-        filters = " and ".join(name for name, value in (("peer", id_part), ("source", source)) if value)
-        if filters and recent:
-            raise Unavailable(f"No group of that {filters} was trained on since step {recent[0].step}.")
-        raise Unavailable("No step has been trained yet.")
+        for commit in filter(matcher.may_match, reversed(recent)):
+            if bytes_left <= 0 or len(chosen) == MAX_SEARCHED_STEPS:
+                return chosen, commit.step + 1
+            assert commit.batch is not None
+            chosen.append(commit)
+            bytes_left -= commit.batch.size
+        oldest_step = recent[0].step
+        if not chosen:
+            raise Unavailable(
+                f"No group of that {' and '.join(filters)} was trained on since step {oldest_step:,}."
+            )
+        return chosen, oldest_step
 
     def _make_transcriber(self, commit: Commit, detokenizer: Detokenizer) -> Transcriber:
         """Make a transcriber with the tolerances that applied when the commit's groups were verified."""
@@ -287,11 +298,3 @@ class Archive:
 
     async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
-
-
-def _may_match(commit: Commit, id_part: str, source: str | None) -> bool:
-    """Return whether a step may have groups of that worker and source, without reading its batch."""
-    # A run's only source may have no metrics of its own.
-    has_source = not source or source == SINGLE_SOURCE or f"sources/{source}/groups" in commit.metrics
-    workers = (contribution.peer for contribution in commit.contributions if contribution.accepted)
-    return has_source and (not id_part or any(id_part in worker for worker in workers))

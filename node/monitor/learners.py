@@ -47,7 +47,7 @@ def build_learners(moment: RunMoment, totals: Totals) -> Learners:
             id=peer,
             condition=condition,
             why=why,
-            claims=claims_from(learner.status.profile if learner else None),
+            claims=claims_from(learner.status.profile if learner else None, moment.names.get(peer)),
             seconds_since_seen=learner.age if learner else None,
             is_from_ledger=peer == watched,
             **progress,

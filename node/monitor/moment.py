@@ -4,8 +4,9 @@ Health, alerts and peers' conditions are pure functions of a `RunMoment`. The ti
 and for machines whose clocks disagree.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
@@ -15,6 +16,7 @@ from ..report.compute_use import ComputeUse, WorkerSupply, assess_compute
 from ..report.live import LiveReports, TrainerReport
 from ..report.status import Status
 from ..run.ledger import Ledger
+from .names import current_names
 
 RECENT_COMMITS = 32
 
@@ -33,6 +35,13 @@ class RunMoment:
     """Unix time."""
     disk: tuple[int, int] | None = None
     """The free and total bytes of the disk that holds the node's folder, or None without a folder."""
+    remembered_names: Mapping[str, str] = field(default_factory=dict)
+    """The names in this node's `PeerNames`."""
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """The self-reported name of each peer that has one, even if it has left."""
+        return current_names(self.remembered_names, self.live_reports)
 
     @property
     def learner(self) -> str | None:

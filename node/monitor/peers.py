@@ -15,6 +15,7 @@ from ..report.status import PeerStatus
 from ..run.protocol import Profile
 from ..run.state import BY_THE_OWNER
 from .moment import RunMoment, seconds_per_step
+from .names import newest_profile
 from .schema import Claims, Condition, PeerRow, Peers
 
 CHEATING_REASONS = (DiscardReason.WRONG_WEIGHTS, DiscardReason.WRONG_DICE, DiscardReason.MALFORMED)
@@ -49,7 +50,7 @@ ANSWER_EXPLANATIONS: dict[str, str] = {
     ),
     DiscardReason.INCONCLUSIVE: (
         "The proof was just outside the tolerances, which rounding sometimes causes on an honest machine. "
-        "This counts against the peer only if it adds up over many groups."
+        "This counts against the peer only if it adds up over many answers."
     ),
     DiscardReason.STALE: (
         "The answer came too late: another worker had filled the slot, or the run had changed or ended. "
@@ -116,7 +117,7 @@ def build_peers(moment: RunMoment, *, private: bool) -> Peers:
             banned=peer.banned,
             admitted=peer.admitted,
             voter=peer.voter,
-            claims=claims_from(_find_profile(peer.id, live_reports)),
+            claims=claims_from(_find_profile(peer.id, live_reports), moment.names.get(peer.id)),
             seconds_a_group=_seconds_per_group(statuses),
             seconds_since_seen=_seconds_since_seen(peer, live_reports),
             seen_by=_trainers_in_touch(peer, live_reports),
@@ -269,7 +270,7 @@ class PeerClassifier:
         median = self._median_seconds
         if seconds is not None and seconds > max(SLOW_FACTOR * median, median + SLOW_MARGIN_SECONDS):
             return (
-                f"It takes {seconds:.1f} s per group and the median worker takes {median:.1f} s, "
+                f"It takes {seconds:.1f} s per lease and the median worker takes {median:.1f} s, "
                 "so it gets fewer leases."
             )
         if peer.id in self._late_workers:
@@ -305,21 +306,12 @@ def newly_credited_workers(moment: RunMoment) -> set[str]:
     return {contribution.peer for commit in newer for contribution in commit.contributions}
 
 
-def newest_profile(statuses: Collection[WorkerStatus]) -> Profile:
-    """Return the most up-to-date of the profiles that several trainers hold for one worker."""
-    newest = max(
-        statuses,
-        key=lambda status: (status.is_ready, status.profile.version or 0, bool(status.profile.device)),
-    )
-    return newest.profile
-
-
-def claims_from(profile: Profile | None) -> Claims:
-    """Convert what a peer says about itself to the form that the API gives."""
+def claims_from(profile: Profile | None, name: str | None) -> Claims:
+    """Convert what a peer says about itself to the form that the API gives. `name` is its last known one."""
     if profile is None:
-        return Claims()
+        return Claims(name=name)
     return Claims(
-        name=profile.name,
+        name=name,
         version=profile.version,
         policy_hash=profile.policy_hash.hex() if profile.policy_hash else None,
         device=profile.device,

@@ -148,7 +148,7 @@ class Overview(Panel):
     compute: ComputeUse
     """Where recent steps' time went, and whether another worker or trainer would shorten them."""
     accepted: int
-    """The number of groups that were accepted, over the whole run."""
+    """The number of groups that were accepted, over the whole run. With `has_episodes`, that of leases."""
     rejected: dict[str, int]
     """The number of groups that were not trained on, by reason.
 
@@ -162,7 +162,7 @@ class Overview(Panel):
     sources: list[SourceRow]
     """Empty if the run has a single source without difficulty levels."""
     has_episodes: bool
-    """Whether a recent step had multi-turn episodes. If so, `accepted` counts each lease of a group."""
+    """Whether any step had multi-turn episodes. If so, the counts of work are of each lease of a group."""
 
 
 # Metrics over time.
@@ -219,6 +219,7 @@ class Claims(Panel):
     """What a peer says about itself. Nothing verifies it."""
 
     name: str | None = None
+    """For a peer that has left, the last name that it gave."""
     version: int | None = None
     """The policy version that it holds."""
     policy_hash: str | None = None
@@ -235,11 +236,11 @@ class PeerRow(Panel):
     why: str
     """The cause of its condition, as a sentence."""
     accepted: int
-    """The number of its groups that were accepted."""
+    """The number of its groups that were accepted. In a run with episodes, that of its leases."""
     rejected: dict[str, int]
     """The number that were not trained on, by reason: failed proofs, but also late and duplicate groups."""
     share: float
-    """Its share of all accepted groups."""
+    """Its share of all accepted work."""
     banned: str | None
     """The reason for its ban, or None if it is not banned."""
     admitted: bool
@@ -248,7 +249,7 @@ class PeerRow(Panel):
     """Whether it is a trainer that votes on commits."""
     claims: Claims
     seconds_a_group: float | None
-    """The seconds that it takes for each group, as a trainer measured them."""
+    """The seconds that it takes for each lease, which is a group unless the run has episodes."""
     seconds_since_seen: float | None
     seen_by: list[str]
     """The trainers that are in touch with it."""
@@ -400,6 +401,8 @@ class Groups(Panel):
     """The steps that were searched."""
     note: str | None
     """Why some or all of the groups are missing."""
+    names: dict[str, str] = {}
+    """The self-reported names of these groups' workers, by peer id."""
 
 
 class Token(Panel):
@@ -433,6 +436,8 @@ class Move(Panel):
     """The `turn` of the `TurnRow` whose answer holds it."""
     kept_tokens: int | None = None
     """If an agent did not extend the turn before: how many tokens of an earlier one come before `given`."""
+    reward: float | None = None
+    """What the environment or the agent gave for this turn, if it rewards single turns."""
 
 
 class Outcome(Panel):
@@ -443,6 +448,11 @@ class Outcome(Panel):
     tool_failures: int
     tool_timeouts: int
     """Timeouts are also counted in `tool_failures`."""
+    error: str | None = None
+    """The error of the environment, tool or agent that ended it, without URLs, folders and keys.
+
+    Only the trainer that played the episode has it, and the public view never does.
+    """
 
 
 class Sample(Panel):
@@ -509,6 +519,8 @@ class Transcripts(Panel):
     transcripts: list[Transcript]
     note: str | None
     """Why there are none, or that the ban has been lifted."""
+    was_banned: bool = False
+    """Whether the trainers have ever banned the peer, even if the owner has lifted that ban."""
 
 
 class Sitting(Panel):
@@ -517,6 +529,12 @@ class Sitting(Panel):
     step: int
     completion: str
     reward: float | None
+    skipped: int = 0
+    """The number of evaluated versions that are left out between the answer before and this one."""
+    can_show_skipped: bool = False
+    """Whether this node holds some of those, which a request for that range of versions returns."""
+    rolled_back_to: int | None = None
+    """The step that was restored, if the run was rolled back since the answer before."""
 
 
 class HeldOut(Panel):
@@ -530,4 +548,4 @@ class HeldOut(Panel):
     sittings: list[Sitting]
     """The answers of the evaluated versions, oldest first."""
     note: str | None
-    """Why there are no answers."""
+    """Why there are no answers, or that some are left out."""

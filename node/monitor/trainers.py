@@ -6,7 +6,7 @@ from ...swarm.identity import short_id
 from ..report.live import LiveReports
 from ..report.status import PeerStatus
 from .moment import RunMoment, compute_use
-from .peers import newest_profile
+from .names import newest_profile
 from .schema import Spread, TrainerRow, Trainers
 
 _MAX_MISSING_NAMED = 8
@@ -27,7 +27,7 @@ def build_trainers(moment: RunMoment, *, private: bool) -> Trainers:
             is_reachable = None  # Trainers exit once the run has ended, which is no fault.
         return TrainerRow(
             id=peer.id,
-            name=report.profile.name if report else None,
+            name=moment.names.get(peer.id),
             voter=peer.voter,
             reachable=is_reachable,
             leads=report is not None and report.leads,

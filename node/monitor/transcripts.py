@@ -7,8 +7,8 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, field
+from statistics import fmean, mean
 from typing import Literal
 
 from ..recipe import SINGLE_SOURCE, Accept, Verification
@@ -19,6 +19,7 @@ from ..records import (
     Batch,
     Completion,
     DiscardReason,
+    Ending,
     Group,
     Lease,
     Offer,
@@ -31,6 +32,7 @@ from ..records import (
     unpack_ids,
 )
 from ..report.detokenize import Detokenizer
+from ..run.episode_errors import episode_key
 from .schema import GroupRow, Move, Outcome, Sample, Token, Transcript, TurnRow
 
 MAX_TOKENS = 1 << 15
@@ -45,6 +47,7 @@ _FLOAT32_DIGITS = 7
 _FLOAT64_DIGITS = 17
 
 _NO_TRACE = ProofTrace(errors=b"", leads=b"")
+_ERROR_ENDINGS = (Ending.TOOL_FAILED, Ending.ENVIRONMENT_FAILED, Ending.AGENT_FAILED)
 
 _ProofAndTrace = tuple[bytes, ProofTrace]
 """The worker's proof of one completion, and what the verifier measured on it."""
@@ -63,8 +66,7 @@ def build_group_rows(batch: Batch, detokenizer: Detokenizer) -> list[GroupRow]:
     def build_row(group: Group) -> GroupRow:
         rewards = [rollout.reward for rollout in group.rollouts]
         valid = [reward for reward in rewards if reward is not None]
-        # Dividing before summing keeps huge rewards from overflowing.
-        mean_reward = sum(reward / len(valid) for reward in valid) if valid else None
+        mean_reward = mean(valid) if valid else None  # Unlike `fmean`, it is exact and cannot overflow.
         last_ids = _prompt_ids(group)[-2 * _PROMPT_PREVIEW_CHARS :]
         return GroupRow(
             step=group.slot.step,
@@ -95,6 +97,8 @@ class Transcriber:
     verification: Verification
     """The verification settings that applied when the verdicts were given."""
     accept: Accept = "verified"
+    errors: Mapping[str, str] = field(default_factory=dict)
+    """The errors to show with the episodes that they ended, by `episode_key`."""
 
     def transcribe_group(self, group: Group) -> Transcript:
         """Build the transcript of a group from a committed batch."""
@@ -156,10 +160,21 @@ class Transcriber:
             text=_join_text(tokens),
             tokens=tokens,
             moves=moves if kept.episode else [],
-            outcome=Outcome.model_validate(kept.episode, from_attributes=True) if kept.episode else None,
+            outcome=self._build_outcome(group, index),
             stopped=kept.stopped,
             reward=rollout.reward,
             scores={name: values[index] for name, values in group.scores.items() if index < len(values)},
+        )
+
+    def _build_outcome(self, group: Group, index: int) -> Outcome | None:
+        if (episode := group.rollouts[index].episode) is None:
+            return None
+        return Outcome(
+            ending=episode.ending,
+            tool_calls=episode.tool_calls,
+            tool_failures=episode.tool_failures,
+            tool_timeouts=episode.tool_timeouts,
+            error=self.errors.get(episode_key(group, index)) if episode.ending in _ERROR_ENDINGS else None,
         )
 
     def _build_turns(
@@ -172,6 +187,7 @@ class Transcriber:
         """Return a rollout's sampled tokens and its turns. `origins` says where each one's proof is."""
         tokens: list[Token] = []
         moves: list[Move] = []
+        rewards = _turn_rewards(rollout)
         segments = rollout.segments  # What the model read and what it sampled, alternately.
         for turn, (read, sampled) in enumerate(zip(segments[::2], segments[1::2], strict=False)):
             proof, trace = proofs.get(origins[turn], (b"", _NO_TRACE))
@@ -193,6 +209,7 @@ class Transcriber:
                     tokens=len(turn_tokens),
                     lease=lease,
                     kept_tokens=kept_tokens,
+                    reward=_round_finite(rewards.get(turn), _FLOAT64_DIGITS),
                 )
             )
         return tokens, moves
@@ -324,6 +341,14 @@ def _use_in_update(group: Group, batch: Batch) -> Literal["learned", "flat", "re
     if group.replaced:
         return "replaced"
     return "flat" if group.is_flat else "learned"
+
+
+def _turn_rewards(rollout: Rollout) -> dict[int, float]:
+    """Return an episode's rewards by turn. The turn on which its environment failed got none."""
+    if (episode := rollout.episode) is None:
+        return {}
+    has_failed = episode.ending is Ending.ENVIRONMENT_FAILED
+    return dict(enumerate(episode.turn_scores[:-1] if has_failed else episode.turn_scores))
 
 
 def _trace_at(signed: SignedAnswer, index: int) -> ProofTrace:

@@ -13,15 +13,18 @@ from ...swarm.broadcast.store import Blob
 from ...swarm.errors import Unreachable
 from ...swarm.identity import Identity
 from ..errors import NodeError
+from ..lifecycle import supervise
 from ..owner.client import order_offline, send_order
 from ..owner.orders import NO_ORDERS_MESSAGE
 from ..records import Commit, OrderKind, Role
+from ..report.peer_names import PeerNames
 from ..report.status import Status, public_name
 from ..report.totals import Totals, read_totals
 from ..run.folder import Folder, Run
 from .archive import Archive
 from .learners import build_learners
 from .moment import RunMoment, recent_commits
+from .names import remember_names
 from .overview import build_overview
 from .peers import build_peers
 from .schema import Learners, Overview, Peers, Series, Trainers, Viewer
@@ -84,6 +87,7 @@ class RunView:
         self._folder = folder
         self._node_id = folder.identity().id if folder is not None and folder.key.exists() else None
         self._key = key
+        self._names = PeerNames(run)
         self._node: Node | None = None
         self._poller: TrainerPoller | LearnerPoller | None = None
         self._summary: _LedgerSummary | None = None
@@ -98,7 +102,7 @@ class RunView:
         self._poller = LearnerPoller(node) if self.run.state.recipe.share else TrainerPoller(node)
         self._node = node
         try:
-            await self._poller.run()
+            await supervise(self._poller.run(), remember_names(self._names, self._poller.live_reports))
         finally:
             self._node = None
             self._poller = None
@@ -126,6 +130,10 @@ class RunView:
     def learners(self) -> Learners:
         """Return a share run's learners, and the groups that they have exchanged."""
         return self._cached_panel(Learners, build_learners)
+
+    def names(self) -> dict[str, str]:
+        """Return the self-reported name of each peer that has one, even if it has left."""
+        return self._cached_panel("names", lambda moment, _: moment.names)
 
     def status(self) -> Status:
         """Return the run's status from its ledger, with no path in the model's name."""
@@ -198,6 +206,7 @@ class RunView:
             live_reports=poller.live_reports() if poller else None,
             now=time.time(),
             disk=(usage.free, usage.total) if usage else None,
+            remembered_names=self._names.read(),
         )
 
     async def _fetch_blob(self, blob: Blob) -> None:

@@ -9,6 +9,7 @@ Start with `status`, which is a run as its ledger shows it, and `activity`, whic
 | `totals` | a run's headline metrics |
 | `compute_use` | where a step's time goes, and whether another worker or trainer would shorten it |
 | `worker_speeds` | how fast a trainer's workers are, for `rollswarm status` |
+| `peer_names` | the last known name of each peer, for dashboards |
 | `metrics` | computes a step's metrics, and writes metrics.jsonl |
 | `activity` | what this node is doing, and its messages for the user |
 | `notices` | what is blocking a trainer, for `rollswarm status` |

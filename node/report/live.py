@@ -155,6 +155,8 @@ class TrainerReport(Message):
     """The number of connected workers that did not fit in `workers`."""
     outdated: Annotated[tuple[UncheckedPeerId, ...], Field(max_length=MAX_VOTERS)] = ()
     """The trainers that must upgrade rollswarm to take part in steps."""
+    names: Annotated[dict[UncheckedPeerId, Name], Field(max_length=MAX_REPORTED_WORKERS)] = {}
+    """The last known names of the ledger's peers that `workers` does not name, as far as it leaves room."""
 
     @property
     def phase(self) -> Phase:

@@ -41,5 +41,6 @@ The path of one step:
 | `amendments` | loads the tasks and rewards of an amended recipe |
 | `startup` | takes from peers the commits that our folder has lost, before we sign any |
 | `fork_check` | stops the trainer if a peer holds another history of the run |
+| `name_keeper` | records its peers' names, for dashboards that open later |
 | `reporter` | reports on this trainer and its workers to dashboards |
 """

@@ -14,6 +14,7 @@ from ..peer.node import Node
 from ..records import DiscardReason
 from ..report.live import MAX_REPORTED_WORKERS, REPORT, Disk, TrainerReport, WorkerStatus
 from ..report.notices import NoticeFile, notices_of
+from ..report.peer_names import PeerNames
 from ..report.worker_speeds import WorkerSpeedFile
 from ..rollouts.reputation import Reputation
 from ..rollouts.throughput import TIMEOUT_FACTOR, UNTIMED_TIMEOUT, Throughput
@@ -65,6 +66,7 @@ class Reporter:
         self._collector = collector
         self._worker_activity = collector.lease_server.worker_activity
         self._profile = profile
+        self._names = PeerNames(node.run)
         self._clock = clock
         self._request_limiter = RateLimiter(REPORTS_PER_SECOND, BURST, clock)
         self._bytes_limiter = RateLimiter(BYTES_PER_SECOND, int(BYTES_PER_SECOND * BURST_SECONDS), clock)
@@ -164,7 +166,16 @@ class Reporter:
                 for worker in workers[:MAX_REPORTED_WORKERS]
             ),
             left_out=len(connected.intersection(workers[MAX_REPORTED_WORKERS:])),
+            names=self._remembered_names(records, room=max(MAX_REPORTED_WORKERS - len(workers), 0)),
         )
+
+    def _remembered_names(self, records: dict[str, WorkerRecord], room: int) -> dict[str, str]:
+        """Return the names of the ledger's peers that have not asked us for work, the most accepted first."""
+        status = self._node.activity.status
+        names = self._names.read()
+        absent = [peer.id for peer in (status.peers if status else ()) if peer.id not in records]
+        named = [peer for peer in absent if names.get(peer)]
+        return {peer: names[peer] for peer in named[:room]}
 
     def _worker_speeds(self) -> dict[str, float]:
         reputations = self._collector.lease_table.reputations

@@ -31,6 +31,7 @@ from .evaluator import Evaluator
 from .fork_check import ForkCheck
 from .local_step import StepResources
 from .membership import Membership
+from .name_keeper import keep_names
 from .order_handler import OrderHandler
 from .paxos_state import PaxosState
 from .pipeline import StepPipeline
@@ -124,6 +125,7 @@ class Trainer:
         await self._collector.lease_server.serve(node.network, fork_check.require_one_history)
         reporter = Reporter(node, self._membership, self._collector, self._profile, self._clock)
         await reporter.serve()
+        worker_activity = self._collector.lease_server.worker_activity
         try:
             await supervise(
                 self._main(pending_orders, linger),
@@ -141,6 +143,7 @@ class Trainer:
                 fork_check.run(),
                 reporter.post_notices(),
                 reporter.post_worker_speeds(),
+                keep_names(node, self._profile, worker_activity, self._membership),
             )
         finally:
             self._pipeline.stop()

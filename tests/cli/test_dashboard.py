@@ -238,7 +238,7 @@ def test_the_demo_prints_its_dashboards_address_before_it_needs_its_model(nodes,
 async def test_a_request_that_is_open_when_the_node_stops_gets_503_and_no_traceback(tmp_path, caplog):
     asked = asyncio.Event()
 
-    async def wait_for_peers(**_):
+    async def wait_for_peers(*_):
         asked.set()
         await asyncio.Event().wait()
 

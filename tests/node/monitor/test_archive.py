@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from kit import cheats
+from kit.group_search import search_groups
 from kit.models import plain_logits, tiny_model, tiny_tokenizer
 from kit.reference_trainer import WORKER, ReferenceTrainer, signed_answer_for
 from kit.runs import OWNER, commit, manifest, write_run
@@ -51,12 +52,12 @@ def between(source, run):
 
 async def test_groups_are_found_by_step_worker_and_reward(machine):
     async def places(**query):
-        return [(group.step, group.index) for group in (await archive.groups(**query)).groups]
+        return [(group.step, group.index) for group in (await search_groups(archive, **query)).groups]
 
     archive, stored = Archive(machine.run, None), machine.batch(3).groups
     everything = [(step, index) for step in (4, 3, 2) for index in (0, 1)]
     assert await places() == await places(peer=WORKER.id) == everything
-    rows = (await archive.groups(step=3)).groups
+    rows = (await search_groups(archive, step=3)).groups
     assert [row.rewards for row in rows] == [
         [rollout.reward for rollout in group.rollouts] for group in stored
     ]
@@ -70,7 +71,7 @@ async def test_groups_are_found_by_step_worker_and_reward(machine):
         ({"step": 0}, "is the base model"),
         ({"step": 1 << 70}, "its last is 4"),
     ]:
-        found = await archive.groups(**query)
+        found = await search_groups(archive, **query)
         assert not found.groups and note in found.note
     with pytest.raises(NodeError, match="Step 3 has no group 2"):
         await archive.transcript(3, 2)
@@ -80,7 +81,7 @@ async def test_no_group_is_listed_before_it_can_be_opened(machine, monkeypatch):
     ledger = machine.run.ledger
     monkeypatch.setattr(ledger, "_state", ledger.state_before(ledger.commit_of(4).height))
     archive = Archive(machine.run, None)
-    newest = (await archive.groups()).groups[0]
+    newest = (await search_groups(archive)).groups[0]
     assert (await archive.transcript(newest.step, newest.index)).step == 3
 
 
@@ -119,11 +120,11 @@ async def test_a_visitor_gets_the_same_from_a_peer_and_keeps_little(machine, vis
     monkeypatch.setattr(archiving, "MAX_FETCHED_BYTES", batches[0].size + 4096)
     archive, here = Archive(visitor, between(machine.run, visitor)), Archive(machine.run, None)
     for step in (2, 3, 4):
-        assert await archive.groups(step=step) == await here.groups(step=step)
+        assert await search_groups(archive, step=step) == await search_groups(here, step=step)
     assert [bool(visitor.shards.missing(blob)) for blob in batches] == [True, True, False]
     assert await archive.transcript(2, 1) == await here.transcript(2, 1)
     monkeypatch.undo()
-    assert await Archive(visitor, between(machine.run, visitor)).groups() == await here.groups()
+    assert await search_groups(Archive(visitor, between(machine.run, visitor))) == await search_groups(here)
 
 
 async def test_what_is_out_of_reach_or_pruned_gives_a_note(machine, visitor, monkeypatch):
@@ -135,12 +136,12 @@ async def test_what_is_out_of_reach_or_pruned_gives_a_note(machine, visitor, mon
 
     monkeypatch.setattr(archiving, "FETCH_TIMEOUT", 0.05)
     for fetch in (None, refuse, hang):
-        found = await Archive(visitor, fetch).groups()
+        found = await search_groups(Archive(visitor, fetch))
         assert (found.groups, found.steps) == ([], []) and "does not hold the groups of step 4" in found.note
     with pytest.raises(NodeError, match="step 1 have been pruned"):
         await Archive(visitor, refuse).transcript(1, 0)
     visitor.shards.write(machine.run.shards.stream(machine.run.ledger.commit_of(4).batch))
-    found = await Archive(visitor, None).groups(step=4)
+    found = await search_groups(Archive(visitor, None), step=4)
     assert found.groups[0].prompt.endswith(">") and "shown as their ids" in found.note
 
 
@@ -187,7 +188,7 @@ async def test_a_held_out_task_is_shown_for_committed_evaluations_of_the_same_pr
             if step < 9:
                 commit(run, metrics={"eval_reward": 0.5 if step == 6 else step})
         found = await archive.held_out(1)
-        assert (found.prompt, found.tasks, found.note) == ("2 + 2", 2, None)
+        assert (found.prompt, found.tasks, found.note) == ("2 + 2", 2, "These are 3 of 9 evaluated versions.")
         assert [(sitting.step, sitting.completion) for sitting in found.sittings] == [
             (0, "0"),
             (4, "4"),

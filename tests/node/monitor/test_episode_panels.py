@@ -10,6 +10,7 @@ import torch
 from prometheus_client import generate_latest
 
 from kit import cheats
+from kit.group_search import search_groups
 from kit.models import plain_logits, tiny_model, tiny_tokenizer
 from kit.reference_trainer import WORKER, ReferenceTrainer, signed_answer_for
 from kit.tasks.episodes import episode_of
@@ -101,7 +102,7 @@ async def test_the_turns_of_an_episode_share_its_room_for_tokens(machine, thinni
 
 async def test_groups_are_found_by_source_and_by_the_worker_of_any_turn(machine):
     async def places(**query):
-        return [(group.step, group.index) for group in (await archive.groups(**query)).groups]
+        return [(group.step, group.index) for group in (await search_groups(archive, **query)).groups]
 
     def those(is_wanted):
         return [(group.slot.step, group.slot.index) for group in stored if is_wanted(group)]
@@ -110,8 +111,8 @@ async def test_groups_are_found_by_source_and_by_the_worker_of_any_turn(machine)
     assert await places(peer=SECOND.id) == those(lambda group: len(group.turns) == 3) != []
     assert await places(source="say") == those(lambda group: group.slot.source == "say") != []
     assert await places(source="say", peer=SECOND.id) == []
-    assert "No group of that source" in (await archive.groups(source="gone")).note
-    for row, group in zip((await archive.groups()).groups, stored, strict=True):
+    assert "No group of that source" in (await search_groups(archive, source="gone")).note
+    for row, group in zip((await search_groups(archive)).groups, stored, strict=True):
         is_game = row.source == "climb"
         assert (row.difficulty, row.turns) == ((row.step, len(group.turns)) if is_game else (None, None))
         assert row.prompt.endswith("a:") and MARKUP not in row.prompt
