@@ -100,8 +100,8 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
-def _addresses_option(help_text: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar="MULTIADDR", help=f"{help_text} May be repeated.")
+def _addresses_option(metavar: str, help_text: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar=metavar, help=f"{help_text} May be repeated.")
 
 
 def _parse_amount(text: str) -> int:
@@ -156,17 +156,25 @@ StepChoice = Annotated[
 Listen = Annotated[
     list[str] | None,
     _addresses_option(
-        "An address to listen on, as in /ip4/0.0.0.0/tcp/4001. Port 0 picks a free port, which the node "
-        "keeps when it restarts."
+        "[HOST:]PORT",
+        "Where to listen for peers. A port alone, as in 4001, is opened on every interface, so that other "
+        "machines can connect. Port 0 picks a free port, which the node keeps when it restarts. A libp2p "
+        "multiaddress works too.",
     ),
 ]
 Announce = Annotated[
     list[str] | None,
-    _addresses_option("The address that peers should dial, if it differs from --listen, as behind a router."),
+    _addresses_option(
+        "HOST:PORT",
+        "The address that peers should dial, if it differs from --listen, as behind a router. A libp2p "
+        "multiaddress works too.",
+    ),
 ]
 Peer = Annotated[
     list[str] | None,
-    _addresses_option("The address of another peer to dial, such as a relay. It ends in /p2p/ID."),
+    _addresses_option(
+        "MULTIADDR", "The address of another peer to dial, such as a relay. It ends in /p2p/ID."
+    ),
 ]
 Upnp = Annotated[bool, typer.Option("--upnp", help="Ask the router to forward the port, with UPnP.")]
 
@@ -196,7 +204,13 @@ TensorParallel = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    typer.Option(min=1, max=1024, metavar="N", help="The number of CPU threads. Default: half the cores."),
+    typer.Option(
+        min=1,
+        max=1024,
+        metavar="N",
+        help="The number of CPU threads, for the model and for each process that runs rewards, tools or "
+        "agents. Default: half the cores.",
+    ),
 ]
 MaxMemory = Annotated[
     int | None,
@@ -278,13 +292,14 @@ def node_options(
     **limits: int | None,
 ) -> "Options":
     """Build a node's `Options` from its flags. `limits` are the fields of `ResourceLimits`."""
+    from ..node.peer.addresses import parse_announce, parse_listen
     from ..node.peer.options import Options
     from ..node.run.resources import ResourceLimits
     from ..swarm.address import Address
 
     return Options(
-        listen=[Address.parse(text) for text in listen or ()],
-        announce=[Address.parse(text) for text in announce or ()],
+        listen=parse_listen(listen or ()),
+        announce=parse_announce(announce or ()),
         peers=[Address.parse(text, dialable=True) for text in peers or ()],
         device=device,
         threads=threads,

@@ -37,6 +37,7 @@ from .config.paths import locate
 from .config.run_config import RunConfig
 from .errors import NodeError
 from .lifecycle import EXPECTED_ERRORS, explain
+from .peer.addresses import parse_announce, parse_listen
 from .peer.options import Options
 from .ranks.launch import refuse_under_torchrun
 from .report.activity import Activity, Note, Phase, Unit
@@ -254,7 +255,7 @@ def train(
     folder: StrPath,
     *,
     workers: int = 1,
-    listen: str | Sequence[str] = (),
+    listen: int | str | Sequence[int | str] = (),
     announce: str | Sequence[str] = (),
     peers: str | Sequence[str] = (),
     device: str = "auto",
@@ -274,9 +275,9 @@ def train(
         folder: The folder for the run's keys, ledger, checkpoints and metrics.jsonl. Use one for each run.
         workers: How many workers to start on this machine, from 0 to 64. With 0, training waits for workers
             to join. A share run starts none.
-        listen: The addresses to listen on, as in "/ip4/0.0.0.0/tcp/4001". Without it, `announce` or
-            `peers`, only this machine can join.
-        announce: The addresses that peers should dial, if they differ from `listen`, as behind a router.
+        listen: Where to listen: a port such as 4001, which is opened on every interface, or "HOST:PORT", or
+            a list of them. Without it, `announce` or `peers`, only this machine can join.
+        announce: The "HOST:PORT" that peers should dial, if it differs from `listen`, as behind a router.
         peers: Further peers to dial, such as a relay. Each address ends in /p2p/ID.
         device: "auto" (CUDA, then MPS, then the CPU), "cpu", "cuda", "cuda:N" or "mps".
         threads: The trainer's CPU threads. The default is half the cores. Local workers share the rest.
@@ -302,9 +303,9 @@ def train(
     config = _as_config(run)
     home = _resolve_path(folder)
     options = Options(
-        listen=_parse_addresses(listen),
-        announce=_parse_addresses(announce),
-        peers=_parse_addresses(peers, dialable=True),
+        listen=parse_listen(_as_texts(listen)),
+        announce=parse_announce(_as_texts(announce)),
+        peers=[Address.parse(text, dialable=True) for text in _as_texts(peers)],
         device=device,
         threads=_validate_threads(threads),
         engine=engine,
@@ -438,10 +439,10 @@ def _resolve_path(path: StrPath) -> Path:
     return locate(os.fspath(path)).absolute()
 
 
-def _parse_addresses(texts: str | Sequence[str], dialable: bool = False) -> list[Address]:
-    if isinstance(texts, str):
-        texts = [texts]
-    return [Address.parse(text, dialable=dialable) for text in texts]
+def _as_texts(addresses: int | str | Sequence[int | str]) -> list[str]:
+    if isinstance(addresses, int | str):
+        addresses = [addresses]
+    return [str(address) for address in addresses]
 
 
 def _validate_threads(count: int | None) -> int | None:

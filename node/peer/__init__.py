@@ -7,6 +7,7 @@ Start with `node`, which bundles the parts that a role works with, or with `open
 | `node` | one process as a peer of one run |
 | `opening` | locks a node's folder, goes online and attaches to the run |
 | `options` | the settings that a node's own user chooses |
+| `addresses` | parses the addresses of `--listen` and `--announce` |
 | `listening` | picks the node's ports and opens its transport |
 | `connection` | the link to a run's swarm, and the invite that leads through this node |
 | `connection_monitor` | reports the connection's state, and renews it after a sleep or an outage |

@@ -1,6 +1,8 @@
 """Bringing a node online. It keeps its port from one start to the next, so that invites outlive restarts."""
 
 import asyncio
+import errno
+import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
@@ -12,11 +14,14 @@ from ...swarm.transport.transport import open_transport
 from ..errors import NodeError, TransientError
 from ..report.activity import Activity
 from ..run.folder import Folder
+from .addresses import all_interfaces
 from .connection import Connection
 from .options import Options
 
 _PORT_TIMEOUT = 3.0
 """Seconds to wait for a port. The daemon of a node that was just killed holds its port a moment longer."""
+_FAMILIES = {"dns": socket.AF_UNSPEC, "dns4": socket.AF_INET, "dns6": socket.AF_INET6}
+"""The address family in which each kind of host name is looked up."""
 
 
 @asynccontextmanager
@@ -40,7 +45,7 @@ async def listen(
             f"The invite names only the key in {folder.path}, so that is a copy of another node's. "
             "Name another --home, and copy no node.key into it."
         )
-    wanted = options.listen or _default_addresses(seeds, options)
+    wanted = await _resolve_names(options.listen) or _default_addresses(seeds, options)
     addresses = await _claim_ports(wanted, saved.port)
     if saved.port not in (0, addresses[0].port) and not wanted[0].port:
         activity.warn(f"Port {saved.port} is taken, so this node has a new one, and a new invite.")
@@ -69,37 +74,69 @@ def local_dial_address(listening: Address, peer: str) -> Address:
 def _default_addresses(seeds: Sequence[Address], options: Options) -> list[Address]:
     """Choose where to listen without --listen: on loopback only, if the whole swarm is on this machine."""
     is_local = all(address.is_loopback for address in (*seeds, *options.announce)) and not options.upnp
-    interfaces = [LOOPBACK] if is_local else _all_interfaces()
     port = options.announce[0].port if options.announce else 0
-    return [replace(address, port=port) for address in interfaces]
+    return [replace(LOOPBACK, port=port)] if is_local else all_interfaces(port)
 
 
-def _all_interfaces() -> list[Address]:
-    """Return the wildcard address of IPv4, and that of IPv6 if this machine has it."""
-    ipv4 = Address("ip4", "0.0.0.0", 0)
-    ipv6 = Address("ip6", "::", 0)
+async def _resolve_names(wanted: Sequence[Address]) -> list[Address]:
+    """Return `wanted`, with each host name replaced by the addresses of this machine that it stands for."""
+    resolved = []
+    for address in wanted:
+        if address.via:
+            raise NodeError(f"--listen takes an address of this machine, not {address}. Give that to --peer.")
+        resolved += await _own_addresses(address) if address.scheme in _FAMILIES else [address]
+    return list(dict.fromkeys(resolved))
+
+
+async def _own_addresses(named: Address) -> list[Address]:
+    """Look up a host name, and return those of its addresses that this machine has, IPv4 first."""
     try:
-        ipv6.try_binding()
-    except OSError:
-        return [ipv4]
-    return [ipv4, ipv6]
+        found = await asyncio.get_running_loop().getaddrinfo(
+            named.host, None, family=_FAMILIES[named.scheme], type=socket.SOCK_STREAM
+        )
+    except (OSError, UnicodeError):
+        raise TransientError(f"Cannot listen on {named.host}: no such host. Change --listen.") from None
+    addresses = [
+        Address("ip6" if family == socket.AF_INET6 else "ip4", str(host), named.port)
+        for family, _, _, _, (host, *_) in found
+    ]
+    own = sorted(address for address in addresses if address.is_local)
+    if not own:
+        raise TransientError(_explain_foreign_address(named))
+    return own
 
 
 async def _claim_ports(wanted: Sequence[Address], preferred_port: int) -> list[Address]:
     """Return `wanted`, with port 0 replaced by `preferred_port` if that is free, and else by a new port."""
     claimed = []
     for address in wanted:
-        if address.scheme.startswith("dns") or address.via:
-            raise NodeError(f"--listen takes an IP address, not {address}. Give a name to --announce.")
         try:
             first_choice = replace(address, port=address.port or preferred_port)
             port = await _find_free_port(first_choice, is_required=bool(address.port))
         except OSError as error:
-            raise TransientError(f"Cannot listen on {address}: {error.strerror}. Change --listen.") from None
+            raise TransientError(_explain_bind_error(address, error)) from None
         claimed.append(replace(address.without_peer, port=port))
         if not address.port:  # The other addresses get the same port if they can.
             preferred_port = port
     return claimed
+
+
+def _explain_bind_error(address: Address, error: OSError) -> str:
+    if error.errno == errno.EADDRNOTAVAIL:
+        return _explain_foreign_address(address)
+    return f"Cannot listen on {_host_and_port(address)}: {error.strerror}. Change --listen."
+
+
+def _explain_foreign_address(address: Address) -> str:
+    return (
+        f"Cannot listen on {_host_and_port(address)}: it is not an address of this machine. If a router "
+        "forwards it here, give it to --announce instead."
+    )
+
+
+def _host_and_port(address: Address) -> str:
+    host = f"[{address.host}]" if address.scheme == "ip6" else address.host
+    return f"{host}:{address.port}"
 
 
 async def _find_free_port(address: Address, *, is_required: bool) -> int:

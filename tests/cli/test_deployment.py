@@ -62,7 +62,7 @@ def test_the_unit_joins_with_its_default_options():
     assert (name, found["invite"], found["max_upload"]) == ("join", "${INVITE}", 2_500_000)
 
 
-@pytest.mark.parametrize("flags", ["--no-such-flag", "--max-disk plenty", "--listen 4001"])
+@pytest.mark.parametrize("flags", ["--no-such-flag", "--max-disk plenty", "--listen 65536"])
 def test_a_wrong_flag_would_be_noticed(flags):
     with pytest.raises(Exception, match=r"No such option|is not an amount|is no address"):
         parsed(["rollswarm", "join", "INVITE", *flags.split()])

@@ -7,7 +7,7 @@ from kit.netns import Hosts
 from kit.trainer_cluster import TrainerCluster
 from rollswarm.node.run.folder import Folder
 
-EVERYWHERE = ("--listen", "/ip4/0.0.0.0/tcp/0")
+EVERYWHERE = ("--listen", "0")
 
 
 def behind_routers(*kinds):

@@ -43,7 +43,7 @@ def test_an_id_is_made_once(nodes, tmp_path):
     ("arguments", "cause", "status"),
     [
         (["train", "absent.toml", "--dir", "home"], "absent.toml cannot be read", 78),
-        (["train", "run.toml", "--dir", "home", "--listen", "0.0.0.0:80"], "is no address", 78),
+        (["train", "run.toml", "--dir", "home", "--listen", "127.0.0.1"], "does not end in a port", 78),
         (["train", "run.toml", "--dir", "home", "--device", "tpu"], "no device 'tpu'", 78),
         (["train", "run.toml", "--dir", "home"], 'model.name: "no/such-model" cannot be loaded', 75),
         (["join", "rollswarm1-abc", "--home", "home"], "cut short or mistyped", 78),
