@@ -41,6 +41,7 @@ The packages, top layer first. Each imports only from lower layers, which pyproj
 | 12 | `http_server` | runs an HTTP server on the node's event loop |
 | 13 | `recipe` | the settings that every peer of a run shares |
 | 13 | `reasoning` | tells a model's reasoning from its final answer |
+| 13 | `child_threads` | passes `--threads` on to the processes that run the owner's code |
 | 13 | `errors` | the errors that users see as messages |
 | 13 | `extras` | errors for optional dependencies that are not installed |
 """

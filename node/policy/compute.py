@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 from torch.backends import python_native
 
+from ..child_threads import set_child_threads
 from ..errors import NodeError, TransientError
 from .memory import is_out_of_memory
 
@@ -85,11 +86,13 @@ class TaskThread:
 class Compute(TaskThread):
     """A device, and the model thread on which everything that touches a model runs.
 
-    So a model needs no lock, and never blocks the event loop.
+    So a model needs no lock, and never blocks the event loop. Child processes that run the owner's code get
+    the same number of threads.
     """
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:
         super().__init__("model", choose_device(device), threads or default_threads())
+        set_child_threads(self.threads, is_default=threads is None)
         if self.device.type == "cuda":
             # torch would compile a few small products with Triton, which needs a C compiler.
             python_native.triton.enabled = False  # pyright: ignore[reportAttributeAccessIssue]

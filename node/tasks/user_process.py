@@ -24,6 +24,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..child_threads import thread_variables
 from ..errors import NodeError, TransientError, describe_error
 
 log = logging.getLogger(__name__)
@@ -388,13 +389,14 @@ def _spawn_child(
     setup = _OTHER_PYTHON_SETUP if python else _OUR_PYTHON_SETUP
     folders = [Path(__file__).parents[1]] if python else sys.path
     script = _CHILD_SCRIPT.format(setup=setup, module=handler.__module__, handler=handler.__name__)
+    hash_seed = {"PYTHONHASHSEED": "0"}  # Or a set's order would differ between trainers.
     return subprocess.Popen(
         [python or sys.executable, "-u", "-c", script, str(reader), str(writer), *map(str, folders)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         pass_fds=(reader, writer),
-        env={"PYTHONHASHSEED": "0"} | dict(os.environ),  # Or a set's order would differ between trainers.
+        env=hash_seed | dict(os.environ) | thread_variables(),
         start_new_session=True,
     )
 

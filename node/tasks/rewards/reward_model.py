@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig
 
 from ...errors import NodeError, describe_error
-from ...policy.compute import choose_device, default_threads
+from ...policy.compute import choose_device
 from ..task import Chat, as_chat
 from .model_files import ModelFiles
 
@@ -37,7 +37,6 @@ class RewardModel:
         max_tokens: int | None = None,
     ) -> None:
         files.require_unchanged()
-        torch.set_num_threads(default_threads())
         transformers.logging.disable_progress_bar()
         config = _load_config(files)
         self._label_index = _find_label(config, label, files.name)

@@ -16,7 +16,6 @@ from kit.models import ARCHITECTURES, EOS, TEMPLATE, VOCABULARY, tiny_tokenizer
 from rollswarm.node.config.settings import RewardSettings
 from rollswarm.node.config.user_code import CodeLoader
 from rollswarm.node.errors import NodeError, TransientError
-from rollswarm.node.tasks.rewards import reward_model
 from rollswarm.node.tasks.rewards.adapter import RewardFunction
 from rollswarm.node.tasks.rewards.protocol import FinalAnswer, RewardCall
 from rollswarm.node.tasks.rewards.registry import find_reward
@@ -56,11 +55,6 @@ def one_logit(tmp_path_factory):
 def moods(tmp_path_factory):
     """An encoder with three labels, a context of 64 tokens and no chat template."""
     return save_classifier(tmp_path_factory.mktemp("moods"), "bert", None, id2label=MOODS, **ENCODER)
-
-
-@pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    monkeypatch.setattr(reward_model, "default_threads", lambda: 1)
 
 
 def find(model, **options):

@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from kit.tasks.rewards import STAGE, marks, open_scorer, replies, score, survivors, task
-from rollswarm.node import NodeError
+from rollswarm.node import NodeError, child_threads
+from rollswarm.node.policy.compute import Compute, available_cores, default_threads
 
 CODE = """
 import asyncio, os, re, signal, subprocess, sys
@@ -47,6 +48,11 @@ def noisy(completions):
 
 def pid(completions): return [os.getpid()] * len(completions)
 def heavy(completions): return [len({"torch", "numpy", "pydantic"} & set(sys.modules))] * len(completions)
+
+def threads(completions):
+    import torch
+    grandchild = subprocess.check_output(["sh", "-c", "echo $OPENBLAS_NUM_THREADS $RAYON_NUM_THREADS"])
+    return [torch.get_num_threads(), *map(int, grandchild.split())]
 
 def stuck(completions, fifo):
     helper = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
@@ -145,6 +151,24 @@ def test_the_child_is_out_of_reach_of_ctrl_c_and_ends_when_closed_or_collected(s
     del ours
     gc.collect()
     assert set(psutil.Process().children()) <= before
+
+
+def test_torch_in_a_reward_and_the_programs_that_it_starts_get_the_nodes_threads(scorer, monkeypatch):
+    monkeypatch.setattr(child_threads, "_variables", {})
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    count = available_cores() + 1  # No library would choose this by itself.
+    Compute("cpu", count)
+    with scorer("threads") as counting:
+        assert marks(counting, task(), ["torch", "BLAS", "tokenizers"]) == [count] * 3
+
+
+@pytest.mark.parametrize(("users", "expected"), [(None, default_threads()), ("77", 77)])
+def test_without_threads_a_child_gets_half_the_cores_or_the_users_own_limit(monkeypatch, users, expected):
+    monkeypatch.setattr(child_threads, "_variables", {})
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": users} if users else {})
+    Compute("cpu")
+    variables = os.environ | child_threads.thread_variables()
+    assert variables["OMP_NUM_THREADS"] == variables["MKL_NUM_THREADS"] == str(expected)
 
 
 def test_closing_ends_a_call_in_another_thread_and_what_it_started(scorer, fifo):
