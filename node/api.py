@@ -345,21 +345,35 @@ def evaluate(
     folder: StrPath | None = None,
     *,
     step: StepChoice = None,
-    samples: int = 4,
+    tasks: Any = None,
+    limit: int | None = None,
+    against: StrPath | None = None,
+    against_step: StepChoice = None,
+    greedy: bool = False,
+    samples: int | None = None,
     threshold: float | None = None,
+    output: StrPath | None = None,
     device: str = "auto",
     threads: int | None = None,
 ) -> Comparison:
-    """Compare a trained version with the base model, on the held-out tasks and the same sampling seeds.
+    """Compare a trained version with the base model or another version, on the same tasks and seeds.
 
     Args:
-        run: A `RunConfig`, or the path of a run file. It gives the tasks, rewards and sampling settings, so
-            another one scores the same weights on another benchmark.
+        run: A `RunConfig`, or the path of a run file. It gives the held-out tasks, the prompt's form, the
+            rewards and the sampling settings.
         folder: The node's folder that holds the weights. Without it, only the base model is scored.
         step: A step's number, or "best" for the one with the best held-out score. The default is the last.
-        samples: How many completions to sample for each task: the k of pass@k.
+        tasks: A benchmark to score whole, in place of the held-out tasks: a file, rows, a data set, or any
+            other source. A run file then needs no source.
+        limit: How many of the tasks to score, from the first.
+        against: Another run's folder, to compare with in place of the base model.
+        against_step: The step to compare with. The default is the last of `against`, or else the base model.
+        greedy: Whether to take the likeliest token each time, in place of sampling.
+        samples: How many completions to sample for each task: the k of pass@k. The default is 4, or 1 with
+            `greedy`.
         threshold: The least reward that counts as a pass. The default is the highest possible reward if
             every reward function runs from 0 to 1. Otherwise there are no pass rates without it.
+        output: A new .jsonl or .parquet file for every completion, with its task and rewards.
         device: "auto" (CUDA, then MPS, then the CPU), "cpu", "cuda", "cuda:N" or "mps".
         threads: The number of CPU threads. The default is half the cores.
 
@@ -368,17 +382,28 @@ def evaluate(
         `base` and `trained`, and their `change`, each with a 95% confidence interval.
 
     Raises:
-        NodeError: If the folder lacks that version, under two tasks are held out, or nothing got a score.
+        NodeError: If the folder lacks that version, under two tasks are left, or nothing got a score.
     """
-    from .commands.evaluate import Evaluator
+    from .commands.evaluate import Evaluator, VersionChoice
+    from .config.benchmark import evaluation_config
     from .policy.compute import Compute
 
-    config = _as_config(run)
+    config, is_benchmark = evaluation_config(run, tasks)
     compute = Compute(device, _validate_threads(threads))
-    home = None if folder is None else _resolve_path(folder)
+    chosen = VersionChoice(None if folder is None else _resolve_path(folder), step)
+    other = VersionChoice(None if against is None else _resolve_path(against), against_step)
     with CallActivity() as activity:
-        evaluator = Evaluator(samples, threshold, compute.device, activity)
-        return run_in_thread(lambda: compute(evaluator.compare, config, home, step))
+        evaluator = Evaluator(
+            device=compute.device,
+            activity=activity,
+            is_benchmark=is_benchmark,
+            limit=limit,
+            samples=samples,
+            greedy=greedy,
+            threshold=threshold,
+            output=None if output is None else _resolve_path(output),
+        )
+        return run_in_thread(lambda: compute(evaluator.compare, config, chosen, other))
 
 
 @raise_as_node_error()
