@@ -134,7 +134,7 @@ def train(
 
     This node is the run's first trainer: it verifies and scores the rollouts that workers generate, and takes
     the optimizer steps. It starts local workers, and prints an invite with which other machines can join. To
-    let them reach it, pass --listen.
+    let them reach it, pass a port, as in --listen 4001.
 
     After a stop or a crash, the same command resumes from the last committed step. If the run file, the tasks
     or the rewards have been edited, it amends the run to them, and the invite stays the same.
@@ -339,10 +339,10 @@ def doctor(
 ) -> None:
     """Test whether this machine can join a run.
 
-    It tests the device, the inference engine, the disk and the network daemon. Given an invite, it also tests
-    whether a trainer answers, whether the run fits this machine, whether peers can dial it, and its clock. It
-    downloads no weights and changes nothing in the node's folder. Give it the flags that you will give to
-    `join`.
+    It tests the device, the inference engine, the disk and the network daemon. Given an invite, it shows the
+    run's name and description, and also tests whether a trainer answers, whether the run is paused, whether
+    it fits this machine, whether peers can dial this machine, and its clock. It downloads no weights and
+    changes nothing in the node's folder. Give it the flags that you will give to `join`.
 
     The exit status is 1 if it found a problem.
     """
@@ -360,14 +360,14 @@ def doctor(
     with Screen(quiet=True) as screen:
         from ...node.commands.doctor import diagnose
 
-        diagnoses = run_until_signalled(
+        report = run_until_signalled(
             diagnose(parsed_invite, locate(home), load_key(key), options, screen.activity)
         )
     if as_json:
-        print_json({"findings": [dataclasses.asdict(diagnosis) for diagnosis in diagnoses]})
+        print_json(dataclasses.asdict(report))
     else:
-        screen.console.print(doctor_summary(diagnoses))
-    has_problem = any(diagnosis.verdict == "problem" for diagnosis in diagnoses)
+        screen.console.print(doctor_summary(report))
+    has_problem = any(diagnosis.verdict == "problem" for diagnosis in report.findings)
     raise typer.Exit(1 if has_problem else 0)
 
 

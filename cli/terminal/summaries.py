@@ -13,12 +13,12 @@ from rich.text import Text
 from ...node.report.activity import Activity
 from ...node.report.format import format_size
 from ..options import Steps
-from .views import peers_table, plain
+from .views import about_block, peers_table, plain
 
 if TYPE_CHECKING:
     from ...node.commands.audit import Audit
     from ...node.commands.demo import DemoResult
-    from ...node.commands.doctor import Diagnosis
+    from ...node.commands.doctor import DoctorReport
     from ...node.run.evals import EvalSample
     from ...verify import Evidence
 
@@ -121,13 +121,13 @@ def calibration_summary(evidence: "list[Evidence]", numerics: str, device: str) 
     )
 
 
-def doctor_summary(diagnoses: "list[Diagnosis]") -> Table:
-    """Build the report of `doctor`, with a line for each test."""
+def doctor_summary(report: "DoctorReport") -> RenderableType:
+    """Build the report of `doctor`: what the owner says of the run, and a line for each test."""
     table = Table.grid(padding=(0, 1))
     table.add_column()
     table.add_column()
     table.add_column(overflow="fold")
-    for diagnosis in diagnoses:
+    for diagnosis in report.findings:
         symbol, colour = _VERDICT_SYMBOLS[diagnosis.verdict]
         table.add_row(plain(symbol, colour), plain(diagnosis.subject, "dim"), plain(diagnosis.text))
-    return table
+    return Group(*about_block(report.name, report.description), table)

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from ...node.peer.connection_text import describe_connection
 from ...node.records import REJECTIONS, DiscardReason
+from ...node.report.about import about_lines
 from ...node.report.activity import Activity, ActivityState
 from ...node.report.compute_use import ComputeUse
 from ...node.report.format import (
@@ -39,6 +40,12 @@ _FULL_TABLE_WIDTH = 110
 def plain(text: str, style: str = "") -> Text:
     """Wrap untrusted text for the terminal, with no markup and with its control characters escaped."""
     return Text(printable(text), style)
+
+
+def about_block(name: str | None, description: str | None) -> list[Text]:
+    """Build the lines that quote a run's name and description, and a blank one. Empty if it has neither."""
+    lines = about_lines(name, description)
+    return [plain(line) for line in (*lines, "")] if lines else []
 
 
 def step_line(step: Step, status: Status | None) -> Text:
@@ -186,7 +193,9 @@ def status_view(status: Status, activity: Activity) -> RenderableType:
     if status.compute and status.compute.step_seconds:
         for title, text in _describe_compute(status.compute):
             facts.add_row(title, plain(text))
-    return Group(facts, "", _PeersWithFullIds(status, activity))
+    return Group(
+        *about_block(status.name, status.description), facts, "", _PeersWithFullIds(status, activity)
+    )
 
 
 def _describe_compute(use: ComputeUse) -> Iterator[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -53,9 +53,19 @@ class Diagnosis:
     text: str
 
 
+@dataclass(frozen=True)
+class DoctorReport:
+    """All that `doctor` has found, with the fields of its JSON."""
+
+    findings: list[Diagnosis]
+    name: str | None = None
+    description: str | None = None
+    """What the owner says of the run, as does `name`. Both may hold any character, so a view escapes them."""
+
+
 async def diagnose(
     invite: Invite | None, home: Path, key: Identity | None, options: Options, activity: Activity
-) -> list[Diagnosis]:
+) -> DoctorReport:
     """Test this machine and, given an invite, its connection to the run and whether the run fits it.
 
     It dials with `key` or a throwaway key, and changes nothing in the node's folder `home`.
@@ -73,15 +83,14 @@ async def diagnose(
     if invite is None:
         async with open_transport(Identity(), [LOOPBACK]):
             text = "the libp2p daemon runs; with an invite, the clock and reachability are tested too"
-            return [*local, Diagnosis("network", "ok", text)]
+            return DoctorReport([*local, Diagnosis("network", "ok", text)])
     with tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
         folder = Folder(Path(scratch))
         write_durably(folder.key, (key or Identity()).to_bytes(), mode=0o600)
         folder.update_state(port=Folder(home).load_state().port)  # A router may forward the node's own port.
         async with listen(folder, invite.run, invite.seeds, options, activity) as connection:
-            return local + await connection.run_connected(
-                _check_swarm(connection, folder, home, compute, options)
-            )
+            report = await connection.run_connected(_check_swarm(connection, folder, home, compute, options))
+    return replace(report, findings=local + report.findings)
 
 
 def _check_device(compute: Compute) -> Diagnosis:
@@ -127,7 +136,7 @@ def _check_disk(home: Path) -> Diagnosis:
 
 async def _check_swarm(
     connection: Connection, scratch: Folder, home: Path, compute: Compute, options: Options
-) -> list[Diagnosis]:
+) -> DoctorReport:
     """Run the tests that need the run's peers. The run's ledger goes into `scratch`."""
     discovery = connection.discovery
     activity = connection.activity
@@ -139,10 +148,11 @@ async def _check_swarm(
         text = f"No peer of the run could be joined{connection.failure_details}."
         if not discovery.incompatible_peers:
             advice = invite_scope_warning(discovery.seeds) or "Ask the run's owner for a newer invite."
-            text += f" {advice}"
-        return [Diagnosis("swarm", "problem", text)]
+            text += f" The run may have ended, or its machines may be offline. {advice}"
+        return DoctorReport([Diagnosis("swarm", "problem", text)])
 
     diagnoses = []
+    name = description = None
     try:
         manifest = await asyncio.wait_for(connection.wait_for_manifest(activity), PROGRESS_TIMEOUT)
     except TimeoutError:
@@ -151,9 +161,11 @@ async def _check_swarm(
         with scratch.add_run(manifest) as run:
             diagnoses.append(await _check_trainers(Node.attach(run, connection, activity)))
             diagnoses.append(await compute(_check_run_fits, run, home, compute, options))
+            name = run.state.recipe.name
+            description = run.state.recipe.description
     diagnoses.append(await _check_reachability(connection))
     diagnoses.append(_check_clock(discovery.clock_offset))
-    return diagnoses
+    return DoctorReport(diagnoses, name, description)
 
 
 async def _check_trainers(node: Node) -> Diagnosis:
@@ -169,17 +181,22 @@ async def _check_trainers(node: Node) -> Diagnosis:
     except TimeoutError:
         return Diagnosis("swarm", "problem", f"Gave up {connection.activity.now.text}.")
     if node.run.state.ended:
-        return Diagnosis("swarm", "warning", f"the run ended at step {node.run.state.step}")
+        text = f"the run ended at step {node.run.state.step}, so it has no work left"
+        return Diagnosis("swarm", "warning", text)
     connection.discovery.refresh_soon()
     await connection.discovery.changed.until(node.connected_trainers, PROGRESS_TIMEOUT)
     connected = len(node.connected_trainers())
-    if not connected:
-        return Diagnosis(
-            "swarm", "problem", f"No trainer can be reached{connection.failure_details}. A worker would wait."
-        )
     state = node.run.state
+    if not connected:
+        text = f"No trainer can be reached{connection.failure_details}. A worker would wait."
+        return Diagnosis(
+            "swarm", "problem", f"The owner has paused the run. {text}" if state.paused else text
+        )
     progress = f"step {max(state.step, 0)} of {state.recipe.training.steps}"
-    return Diagnosis("swarm", "ok", f"{progress}; {connected} of {len(state.trainers)} trainer(s) answer")
+    text = f"{progress}; {connected} of {len(state.trainers)} trainer(s) answer"
+    if state.paused:
+        return Diagnosis("swarm", "warning", f"paused by the owner, so a worker would wait; {text}")
+    return Diagnosis("swarm", "ok", text)
 
 
 def _check_run_fits(run: Run, home: Path, compute: Compute, options: Options) -> Diagnosis:

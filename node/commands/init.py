@@ -10,6 +10,9 @@ _RUN_FILE = """\
 # Try it with `rollswarm check run.toml`, then start it with `rollswarm train run.toml --dir run`.
 # docs/reference/config.md lists every setting.
 
+# name = "Arithmetic"  # Volunteers see the run's name and description before they join.
+# description = "Teaches a small model to answer arithmetic questions briefly."
+
 [model]
 name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A hub id or a folder.
 

@@ -29,6 +29,7 @@ from ..planning.sharing import SharedMachine
 from ..policy.compute import Compute, enable_determinism
 from ..policy.loading import go_offline, quiet_libraries
 from ..recipe import Accept, Recipe, Share, Verification
+from ..report.about import show_about
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
@@ -116,6 +117,7 @@ async def _join_and_learn(
     activity = opened.activity
 
     creator_run = await connection.open_run(folder)
+    show_about(creator_run.state.recipe, activity)
     require_known_settings(creator_run)
     activity.doing("reading the tasks and rewards")
     merged_settings = _merge_settings(creator_run, model, settings, accept)

@@ -21,6 +21,7 @@ from ..planning.refusal import LeastNeed
 from ..policy.compute import Compute, enable_determinism
 from ..policy.loading import go_offline, import_from_hub_cache, model_shape, quiet_libraries
 from ..recipe import Recipe
+from ..report.about import show_about
 from ..report.activity import Activity
 from ..run.folder import LOG_DISK, Run
 from ..run.invite import Invite
@@ -166,8 +167,9 @@ async def _wait_for_admission(node: Node, suite: _CurrentSuite) -> bool:
 
     async def check_and_wait() -> None:
         await node.ledger_sync.committed.until(lambda: node.ledger_sync.is_synced)
-        require_known_settings(run)
         recipe = run.state.recipe
+        show_about(recipe, node.activity)
+        require_known_settings(run)
         run_suite = await suite.adopt(recipe)
         if differences := run_suite.config_mismatch(recipe):
             raise NodeError(f"{differences} Get the owner's files, and start again.")

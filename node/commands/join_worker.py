@@ -8,11 +8,14 @@ from ..peer.connection import Connection
 from ..peer.opening import OpenNode, open_node
 from ..peer.options import Options
 from ..peer.resources import ADDRESS_NOTICE, WorkerResources, resource_limits
+from ..peer.step_log import PAUSED_MESSAGE
 from ..policy.compute import Compute
 from ..policy.loading import go_offline, quiet_libraries
+from ..report.about import show_about
 from ..report.activity import Activity
 from ..run.invite import Invite
 from ..run.releases import WORKER_SECTIONS, require_known_settings
+from ..run.state import RunState
 from ..worker.worker import EngineConfig, Worker, require_can_work
 
 
@@ -50,9 +53,17 @@ async def _join_and_work(
     if run.state.height >= 0:
         # Serve our commits at once: a trainer that has lost some refuses us until it has them again.
         await node.serve()
+    known = run.state
+    if known.ended:
+        activity.note(
+            f"The run had ended at step {known.step} when this node last saw it. If no peer answers, the "
+            "worker waits in case the owner continues it. Press Ctrl-C to leave."
+        )
     activity.doing("reading the ledger")
     while not await node.ledger_sync.pull_page_from_anyone():
         require_can_work(node)
+    show_about(run.state.recipe, activity)
+    _show_why_no_work(known, run.state, activity)
 
     require_known_settings(run, WORKER_SECTIONS)
     resources = await compute(WorkerResources.measure, run, compute, options)
@@ -62,3 +73,11 @@ async def _join_and_work(
         activity.note(line)
     with resource_limits(compute, options.caps, resources.most_memory):
         await Worker(node, folder.identity(), compute, engine_config, options, resources.plan).run()
+
+
+def _show_why_no_work(known: RunState, state: RunState, activity: Activity) -> None:
+    """Say that the run has ended or is paused. `known` is its state before the ledger was read."""
+    if state.ended:
+        activity.note(f"The run ended at step {state.step}, so it has no work left.")
+    elif state.paused and known.paused:  # `StepLog` has announced a pause that is new to this node.
+        activity.note(PAUSED_MESSAGE)

@@ -129,7 +129,10 @@ class Connection:
                 has_warned = True
                 if advice := invite_scope_warning(discovery.seeds):
                     activity.warn(advice)
-            activity.doing(f"waiting for a peer of this run to answer{self.failure_details}{last_error}")
+            details = f"{self.failure_details}{last_error}"
+            if discovery.failures and not (discovery.neighbours or discovery.incompatible_peers):
+                details += "; the run may have ended"
+            activity.doing(f"waiting for a peer of this run to answer{details}")
             discovery.refresh_soon()
 
 
@@ -139,7 +142,7 @@ def invite_scope_warning(addresses: Sequence[Address]) -> str:
     if widest is Scope.PUBLIC:
         return ""
     if widest is not Scope.PRIVATE:
-        return "This invite works on one machine only. For others, train with --listen /ip4/0.0.0.0/tcp/0."
+        return "This invite works on one machine only. For others, train with --listen 4001."
     return (
         "This invite holds only private addresses, so it works within its owner's network only. To open "
         "the run, the owner forwards the port and names it with --announce, or tries --upnp, or starts "

@@ -17,6 +17,7 @@ from ..run.folder import Folder, Run
 from ..run.state import RunState
 from .ledger_sync import LedgerChange, Rewind
 
+PAUSED_MESSAGE = "The owner has paused the run. This node stays up, and goes on when the run does."
 _STEPS_SHOWN = 3
 """How many of a page's last steps are shown, so that a late joiner is spared the whole history."""
 
@@ -47,11 +48,7 @@ class StepLog:
         self._show(final_steps, [] if change.has_more else _steps_of(change.commits)[-_STEPS_SHOWN:])
         is_paused = self._run.state.paused
         if change.commits and is_paused != change.before.paused:
-            self._activity.note(
-                "The owner has paused the run. This node stays up, and goes on when the run does."
-                if is_paused
-                else "The owner has resumed the run."
-            )
+            self._activity.note(PAUSED_MESSAGE if is_paused else "The owner has resumed the run.")
 
     def _start_again(self, commits: Iterable[Commit]) -> None:
         """Write metrics.jsonl afresh from these commits, which are the ledger's first."""

@@ -1,6 +1,7 @@
 """What a volunteer meets: the doctor, the costs, the caps, and a run that is far along."""
 
 import json
+import re
 import shutil
 import signal
 
@@ -8,28 +9,41 @@ import pytest
 
 from kit.nodes import disk_used, hashes, metrics
 from kit.runs import write_run
+from rollswarm.node.commands.amend import amend
+from rollswarm.node.config.settings import read_settings
+from rollswarm.node.owner.client import give_order
+from rollswarm.node.records import OrderKind
+from rollswarm.node.report.activity import Activity
 from rollswarm.node.run.folder import Folder
 
 pytestmark = pytest.mark.slow
 
 
-def findings(nodes, *arguments, status=0):
-    output = nodes.run("doctor", *arguments, "--json", "--home", "home", status=status)
-    return {
-        finding["subject"]: (finding["verdict"], finding["text"])
-        for finding in json.loads(output)["findings"]
-    }
+def findings(report):
+    return {finding["subject"]: (finding["verdict"], finding["text"]) for finding in report["findings"]}
 
 
 def test_the_doctor_and_join_tell_whether_a_run_fits_before_any_download(nodes, tmp_path, model_folder):
-    trainer = nodes.train(write_run(tmp_path / "run", model_folder), home := tmp_path / "trainer")
-    cramped = nodes.join(invite := trainer.invite(home), tmp_path / "cramped", "--max-memory", "0.8GB")
-    found = findings(nodes, invite)
+    run_file, home = write_run(tmp_path / "run", model_folder), tmp_path / "trainer"
+    trainer = nodes.train(run_file, home, "--listen", "localhost:0")
+    invite = trainer.invite(home)
+    found = findings(json.loads(nodes.run("doctor", invite, "--json", "--home", "home")))
     assert {subject: verdict for subject, (verdict, _) in found.items()} == dict.fromkeys(
         ["device", "engine", "memory", "disk", "swarm", "run", "reach", "clock"], "ok"
     )
     assert all(words in found["run"][1] for words in ("memory", "of disk", "Each day it", "IP address"))
-    assert "--max-memory allows 800.0 MB" in cramped.ends(78)
+
+    run_file.write_text(f'name = "Sums"\ndescription = "[red]Join\\u001b[2J us"\n{run_file.read_text()}')
+    changes = amend(Folder(home), None, read_settings(run_file), run_file.parent, Activity())
+    assert changes[0] == 'name: unset → "Sums"'
+    give_order(Folder(home), None, Activity(), OrderKind.PAUSE)
+    cramped = nodes.join(invite, tmp_path / "cramped", "--max-memory", "0.8GB")
+    doctor = nodes.run("doctor", invite, "--home", "home")
+    assert re.search(r"! swarm +paused by the owner", doctor)
+    joining = cramped.ends(78)
+    assert "--max-memory allows 800.0 MB" in joining and joining.count("The owner has paused the run") == 1
+    for output in (doctor, joining):
+        assert "in these words:\n  | Sums\n  |\n  | [red]Join\\x1b[2J us\n" in output
     assert not list(tmp_path.glob("cramped/runs/*/shards/*")) and not (tmp_path / "home").exists()
 
 
