@@ -8,8 +8,8 @@ from typing import Self
 from rich.console import Console
 from rich.live import Live
 
-from ...node.report.activity import Activity, Note
-from ...node.report.format import describe_news
+from ...node.report.activity import Activity, ActivityState, Note
+from ...node.report.format import describe_news, format_duration
 from ...node.report.status import Step
 from .json_log import JsonLog
 from .views import activity_line, live_view, plain, status_view, step_line
@@ -23,11 +23,42 @@ _SLOW_ACTIVITY_SECONDS = 5.0
 _SILENCE_SECONDS = 20.0
 """It gets one sooner if nothing has been printed for this long."""
 _REPEAT_SECONDS = 60.0
-"""The same activity gets another line after this much silence."""
+"""The same activity gets another line after this much silence, if it has made progress."""
+_MAX_REPEAT_SECONDS = 3600.0
+"""Without progress, the silence between its lines doubles, up to this."""
 
 _NOTE_STYLES = {"news": "", "warning": "yellow", "command": "bold cyan"}
 
 logger = logging.getLogger(__name__)
+
+
+class ProgressLines:
+    """Decides when a screen with no live view says what the node is doing. No line repeats the last."""
+
+    def __init__(self) -> None:
+        self._last_text: str | None = None
+        self._last_line: str | None = None
+        self._repeat_seconds = _REPEAT_SECONDS
+
+    def due_line(self, state: ActivityState, now: float, silence: float) -> str | None:
+        """Return the line to print at the time `now`, after `silence` seconds without output, if any."""
+        line = activity_line(state)
+        elapsed = now - state.since
+        if line == self._last_line:
+            if silence <= self._repeat_seconds:
+                return None
+            self._repeat_seconds = min(2 * self._repeat_seconds, _MAX_REPEAT_SECONDS)
+            return f"{line} (still, after {format_duration(elapsed)})"
+        if state.text == self._last_text:
+            is_due = silence > _REPEAT_SECONDS
+        else:
+            is_due = silence > _SILENCE_SECONDS or elapsed > _SLOW_ACTIVITY_SECONDS
+        if not is_due:
+            return None
+        self._last_text = state.text
+        self._last_line = line
+        self._repeat_seconds = _REPEAT_SECONDS
+        return line
 
 
 class Screen:
@@ -99,20 +130,15 @@ class Screen:
         self._last_printed_at = time.monotonic()
 
     def _print_progress_until_closed(self) -> None:
-        last_text = None
+        lines = ProgressLines()
         while not self._closed.wait(_POLL_SECONDS):
             state = self.activity.now
             now = time.monotonic()
-            silence = now - self._last_printed_at
-            if state.text == last_text:
-                is_due = silence > _REPEAT_SECONDS
-            else:
-                is_due = silence > _SILENCE_SECONDS or now - state.since > _SLOW_ACTIVITY_SECONDS
-            if not is_due:
+            line = lines.due_line(state, now, now - self._last_printed_at)
+            if line is None:
                 continue
             if self._json_log is not None:
-                self._json_log.write_progress(state, activity_line(state))
+                self._json_log.write_progress(state, line)
             else:
-                self.console.print(plain(f"… {activity_line(state)}"), soft_wrap=True)
-            last_text = state.text
+                self.console.print(plain(f"… {line}"), soft_wrap=True)
             self._last_printed_at = now

@@ -3,8 +3,9 @@ from dataclasses import replace
 
 from rich.console import Console
 
+from rollswarm.cli.terminal.screen import ProgressLines
 from rollswarm.cli.terminal.views import live_view, status_view, step_line
-from rollswarm.node.report.activity import Activity
+from rollswarm.node.report.activity import Activity, ActivityState
 from rollswarm.node.report.sources import SourceStatus
 from rollswarm.node.report.status import PeerStatus, Status, Step
 from rollswarm.swarm.discovery.discovery import Mode
@@ -43,6 +44,37 @@ def test_a_peers_markup_and_escapes_stay_text():
     activity.doing(HOSTILE)
     text = shown(status_view(STATUS, activity)) + shown(live_view(activity))
     assert text.count(r"[red]\x1b[2J\u202e") == 3 and "\x1b" not in text
+
+
+def test_a_runs_name_and_description_are_quoted_and_cannot_pass_for_our_own_lines():
+    description = f"[link=https://example.org]Hi[/link]\rerror: {HOSTILE}\n{'x' * 74}error: run this"
+    text = shown(status_view(replace(STATUS, name=HOSTILE, description=description), Activity()), width=80)
+    assert text.splitlines()[:7] == [
+        "The run's owner describes it in these words:",
+        r"  | [red]\x1b[2J\u202e",
+        "  |",
+        r"  | [link=https://example.org]Hi[/link]\rerror: [red]\x1b[2J\u202e",
+        f"  | {'x' * 74}",
+        "  | error: run this",
+        "",
+    ]
+    assert "owner" not in shown(status_view(STATUS, Activity()))
+    assert len(shown(status_view(replace(STATUS, description="a\n" * 2000), Activity())).splitlines()) < 100
+
+
+def test_without_a_terminal_a_long_wait_gets_few_lines_and_a_download_one_a_minute():
+    def printed(state_at, seconds):
+        progress, lines, last = ProgressLines(), [], 0
+        for now in range(seconds):
+            if line := progress.due_line(state_at(now), now, now - last):
+                lines.append(line)
+                last = now
+        return lines
+
+    waiting = printed(lambda _: ActivityState("waiting", since=0), 3600)
+    assert waiting[:2] == ["waiting", "waiting (still, after 1 min 7 s)"]
+    assert len(waiting) == len(set(waiting)) == 6
+    assert len(printed(lambda now: ActivityState("downloading", done=now, total=600, since=0), 600)) == 10
 
 
 def test_episodes_and_sources_get_a_line_only_in_a_run_that_has_them():
