@@ -19,9 +19,9 @@ and the page is described again whenever anything changes. Peers' text only ever
 | index.html, js/main.js | the entry point, and the list of pages |
 | js/core/ | rendering (dom.js), fetching, routing, formatting and the theme |
 | js/parts/ | what pages share: the frame, widgets, status badges, the side panel and the order dialog |
-| js/overview/ | health, alerts, headline metrics and charts |
+| js/overview/ | health, alerts, headline metrics, and charts, which uPlot draws |
 | js/peers/, js/trainers/ | a joint run's peers, and its trainers |
 | js/learners/ | a share run's learners, and the groups that they exchange |
 | js/rollouts/ | training groups token by token, and held-out tasks |
-| css/ | colours and the frame (base), shared widgets (parts), and each page's own styles (pages) |
+| css/ | colours and the frame (base), shared widgets (parts), each page's own styles (pages), and paper (print) |
 """

@@ -29,7 +29,7 @@ def create_app(access: Access) -> FastAPI:
     app.state.is_published = access.token is None
     app.include_router(router)
     app.mount("/static", StaticFiles(directory=_STATIC))
-    plotly_script = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
+    app.mount("/vendor", StaticFiles(directory=_find_uplot()))
     app.add_middleware(Guard, access=access)
     app.add_exception_handler(RequestValidationError, _on_invalid_request)
     for error_class in EXPECTED_ERRORS:
@@ -39,10 +39,6 @@ def create_app(access: Access) -> FastAPI:
     @app.get("/", include_in_schema=False)
     async def index() -> Response:
         return FileResponse(_STATIC / "index.html")
-
-    @app.get("/vendor/plotly.min.js", include_in_schema=False)
-    async def plotly() -> Response:
-        return FileResponse(plotly_script, headers={"Cache-Control": "max-age=86400"})
 
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", operation_id="healthz", responses={503: {"model": Health}})
@@ -60,6 +56,11 @@ def create_app(access: Access) -> FastAPI:
         return Response(generate_latest(RunCollector(view)), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _find_uplot() -> Path:
+    """Return the folder with uPlot's script and style sheet. Importing its package would load numpy."""
+    return Path(str(distribution("uplot-python").locate_file("uplot/static")))
 
 
 async def _on_invalid_request(_: Request, error: Exception) -> Response:

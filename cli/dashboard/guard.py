@@ -23,9 +23,9 @@ The API and the monitoring paths are limited separately, so that many viewers ca
 _MONITORING_PATHS = ("/healthz", "/metrics")
 
 _SECURITY_HEADERS = {
-    # Plotly styles its charts inline.
-    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
-    "img-src 'self' data: blob:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
+    ),
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",

@@ -157,7 +157,7 @@ def test_a_bad_order_is_refused_with_its_cause(site, order, status, cause):
 def test_the_schema_names_every_route_and_no_page_needs_another_site(site):
     schema = json.loads(site.ask("/openapi.json")[1])
     assert {"/healthz", "/metrics", "/api/v1/orders", "/api/v1/overview"} <= schema["paths"].keys()
-    assert "plotly.js" in site.ask("/vendor/plotly.min.js")[1][:200]
+    assert "uPlot.js" in site.ask("/vendor/uPlot.iife.js")[1][:200]
     assert {site.ask(path)[0] for path in ("/docs", "/redoc", "/static/../api.py")} == {404}
 
 
@@ -205,7 +205,7 @@ async def test_viewers_and_monitors_have_an_allowance_each_and_pages_need_none(m
     guard = guarding.Guard(Response(), Access(None))
     assert [await status("/api/v1/peers") for _ in range(3)] == [200, 200, 429]
     assert [await status(path) for path in ("/healthz", "/metrics", "/metrics")] == [200, 200, 429]
-    assert {await status(path) for path in ("/", "/static/js/main.js", "/vendor/plotly.min.js")} == {200}
+    assert {await status(path) for path in ("/", "/static/js/main.js", "/vendor/uPlot.iife.js")} == {200}
 
 
 def test_a_monitor_may_ask_with_head(site):

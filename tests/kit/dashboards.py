@@ -20,6 +20,12 @@ _QUIET = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
+_DRAWN = """([chart, label]) => {
+    const plot = document.querySelector(`[data-chart="${chart}"]`)?.plot;
+    const values = plot?.data[plot.series.findIndex((series) => series.label === label)] ?? [];
+    return values.map((value, row) => [plot.data[0][row], value]).filter(([, value]) => value !== undefined);
+}"""
+
 
 class Site:
     def __init__(self, node):
@@ -72,6 +78,7 @@ class Tab:
         self.page.set_default_timeout(90_000)
         self.page.on("pageerror", self.faults.append)
         self.page.on("dialog", self.faults.append)
+        self.page.on("console", lambda log: "Security Policy" in log.text and self.faults.append(log.text))
         self.page.on(
             "request", lambda request: request.url.startswith(site.public) or self.faults.append(request.url)
         )
@@ -84,6 +91,13 @@ class Tab:
 
     def row(self, peer, condition):
         return self.page.locator(f"tr[data-peer='{peer}'][data-condition={condition}]")
+
+    def drawn(self, trace="reward", chart="reward"):
+        """The values that a chart has drawn now, by step.
+
+        `trace` is a metric's name, for its kept steps. "undone", "average" or both may follow it.
+        """
+        return dict(self.page.evaluate(_DRAWN, [chart, trace]))
 
     def press(self, name, within="main"):
         button = self.page.locator(within).get_by_role("button", name=name).first

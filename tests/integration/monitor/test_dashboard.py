@@ -28,7 +28,6 @@ def paced(completion_ids, **kwargs):
     time.sleep(0.2)  # As a real reward would, this leaves some of the CPU to the browser.
     return low(completion_ids)
 """
-POINTS = "document.querySelector('[data-chart=reward]')?.data?.[0]?.x.length"
 WIDTH = "document.documentElement.scrollWidth"
 
 
@@ -55,8 +54,8 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
     with chromium() as browser:
         owner = Tab(browser, site, site.address)
         page = owner.open("overview")
-        drawn = page.evaluate(POINTS)
-        wait_for(lambda: page.evaluate(POINTS) >= drawn + 2, "the chart to advance")
+        drawn = len(owner.drawn())
+        wait_for(lambda: len(owner.drawn()) >= drawn + 2, "the chart to advance")
         assert site.token not in page.url
         assert page.locator(".sources, [data-chart^=source], [data-chart=endings]").count() == 0
         expect(page.locator("[data-limit] [data-phase=learning]")).to_be_attached()
@@ -188,7 +187,7 @@ def test_a_finished_mixed_runs_folder_has_every_page_with_its_sources_and_episod
         tab = Tab(browser, site, site.address)
         tab.page.set_viewport_size({"width": 360, "height": 740})
         expect(tab.open("overview").locator("[data-health=finished]")).to_be_attached()
-        assert tab.page.evaluate(POINTS) == 3
+        assert len(tab.drawn()) == 3
         for name in ("peers", "rollouts", "trainers", "overview"):
             assert tab.open(name).evaluate(WIDTH) <= 360, name
         assert tab.page.locator("header nav a").all_inner_texts() == [

@@ -7,7 +7,7 @@ import { currentRoute } from "./core/route.js";
 import { preferredTheme } from "./core/theme.js";
 import { learnersPage } from "./learners/page.js";
 import { overviewPage } from "./overview/page.js";
-import { drawCharts, preloadPlotly } from "./overview/plot.js";
+import { drawCharts } from "./overview/plot.js";
 import { pageFrame } from "./parts/frame.js";
 import { peersPage } from "./peers/page.js";
 import { rolloutsPage } from "./rollouts/page.js";
@@ -37,12 +37,9 @@ function render() {
   patch(document.body, pageFrame(pages, page, overviewFeed));
   if (!run) return;
   if (page !== shownPage) enterPage(page);
-  const hasData = polling.loading === 0;
-  if (!hasData) delete document.body.dataset.ready;
-  drawCharts().then((hasCharts) => {
-    const isStillCurrent = page === shownPage && polling.loading === 0;
-    if (hasData && hasCharts && isStillCurrent) document.body.dataset.ready = page.name;
-  });
+  drawCharts();
+  if (polling.loading === 0) document.body.dataset.ready = page.name;
+  else delete document.body.dataset.ready;
 }
 
 /** Returns the pages that this kind of run has. Until the run is known, those that every run has. */
@@ -54,7 +51,6 @@ function pagesOf(run) {
 
 /** Sets the title, and resets the scroll and the focus as loading a new page would. */
 function enterPage(page) {
-  delete document.body.dataset.ready;
   document.title = `${page.title} · rollswarm`;
   if (shownPage) {
     scrollTo(0, 0);
@@ -71,4 +67,3 @@ document.addEventListener("visibilitychange", tick);
 setInterval(tick, 1000);
 takeTokenFromUrl();
 startRendering(render);
-if (currentRoute().page === "overview") preloadPlotly();

@@ -75,6 +75,7 @@ function updateNode(node, view) {
 function setProp(node, name, value) {
   if (name === "key" || name === "mounted") return;
   if (name.startsWith("on")) node[name] = value;
+  else if (name === "style") node.style.cssText = value || ""; // The security policy forbids the attribute.
   else if (name === "value" && node.matches("input, select")) node.value = value ?? "";
   else if (name.startsWith("aria-") && value === false) node.setAttribute(name, "false");
   else if (isAbsent(value)) node.removeAttribute(name);

@@ -10,7 +10,6 @@ const CONTROL_NAMES = new Map([
   [27, "ESC"],
   [127, "DEL"],
 ]);
-const MAX_PLOTLY_LABEL = 32;
 
 function nameCharacter(character) {
   const code = character.codePointAt(0);
@@ -30,7 +29,3 @@ export function truncate(text, maxLength) {
   if (characters.length <= maxLength) return characters.join("");
   return `${characters.slice(0, maxLength - 1).join("")}…`;
 }
-
-/** Shortens and escapes a label for Plotly, which interprets some HTML, templates and TeX in its labels. */
-export const escapeForPlotly = (text) =>
-  truncate(text, MAX_PLOTLY_LABEL).replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);

@@ -24,12 +24,13 @@ export const appliedTheme = () => document.documentElement.dataset.theme;
 
 const resolvedColours = new Map();
 
-/** Returns the style sheet's colour `--name` in the applied theme, as `rgb(…)`. */
-export function resolveColour(name) {
-  const key = `${appliedTheme()} ${name}`;
+/** Returns the style sheet's colour `--name` in `theme`, as `rgb(…)`. */
+export function resolveColour(name, theme) {
+  const key = `${theme} ${name}`;
   if (!resolvedColours.has(key)) {
     // Only an element's computed style resolves `light-dark()`.
     const probe = document.head.appendChild(document.createElement("meta"));
+    probe.style.colorScheme = theme;
     probe.style.color = `var(--${name})`;
     resolvedColours.set(key, getComputedStyle(probe).color);
     probe.remove();

@@ -1,121 +1,91 @@
-// Loading Plotly and drawing the charts. It is large and slow to start, so it loads after the first paint,
-// and draws the visible charts first.
+// Drawing the charts with uPlot, on the screen and on paper. index.html loads the library.
 
 import { h } from "../core/dom.js";
 import { appliedTheme } from "../core/theme.js";
-import { buildPlotlyFigure } from "./plotly-figure.js";
+import { buildFigure } from "./figure.js";
+import { updateTooltip } from "./tooltip.js";
 
-const PLOTLY_URL = "vendor/plotly.min.js";
-const OFFSCREEN_DELAY_MS = 100;
+/** A printed chart is drawn before the paper is laid out, so it has a fixed size. pages.css scales it. */
+const ON_PAPER = { theme: "light", width: 330, height: 130, scale: 3 };
+const MAIN_ON_PAPER = { ...ON_PAPER, width: 690, height: 220 };
 
 /** The latest description of each chart, by its key. */
 const chartsByKey = new Map();
-/** For each element that Plotly has drawn in: the chart, and the theme and size, that it last drew. */
-const lastDrawn = new Map();
-let plotlyLoaded = null;
-let drawingInProgress = null;
-let offscreenTimer;
+/** For each element with a drawing: the chart and the appearance that it shows, and the viewer's zoom. */
+const drawings = new Map();
 /** Whether the viewer is dragging out a zoom, which a new drawing would interrupt. */
 let isDragging = false;
+let isPrinting = false;
 
-/** The element in which `drawCharts` will draw `chart`. */
+/** The element in which `drawCharts` will draw `chart`. Its property `plot` is then the uPlot object. */
 export function plotArea(chart, ariaLabel) {
   chartsByKey.set(chart.key, chart);
   return h("div.plot", h("div", { "data-chart": chart.key, role: "img", "aria-label": ariaLabel }));
 }
 
-/** Brings the visible charts up to date. Resolves to true when done, or false if Plotly did not load. */
+/** Draws every chart whose data, theme or size has changed, whether or not it is on screen. */
 export function drawCharts() {
-  drawingInProgress ??= drawVisibleCharts().finally(() => {
-    drawingInProgress = null;
-  });
-  return drawingInProgress;
+  for (const element of drawings.keys()) if (!element.isConnected) erase(element);
+  if (isDragging || !window.uPlot) return;
+  const elements = [...document.querySelectorAll("[data-chart]")];
+  // Measuring between the drawings would lay the page out again for each.
+  const appearances = elements.map(appearanceOf);
+  elements.forEach((element, index) => draw(element, appearances[index]));
 }
 
-const yieldToBrowser = () => new Promise((resolve) => setTimeout(resolve));
-const chartElements = () => [...document.querySelectorAll("[data-chart]")];
 const chartOf = (element) => chartsByKey.get(element.dataset.chart);
-const appearanceOf = ({ parentElement: box }) => `${appliedTheme()} ${box.clientWidth} ${box.clientHeight}`;
 
-/** Returns whether a chart's theme or size has changed, or it has new data and is visible or the main one. */
-function needsDrawing(element) {
-  const last = lastDrawn.get(element);
-  if (last && last.appearance !== appearanceOf(element)) return true;
+function appearanceOf(element) {
+  if (isPrinting) return chartOf(element).isMain ? MAIN_ON_PAPER : ON_PAPER;
+  const { clientWidth: width, clientHeight: height } = element.parentElement;
+  return { theme: appliedTheme(), width, height, scale: 1 };
+}
+
+/** Replaces an element's drawing if it is out of date. The viewer's zoom and cursor carry over. */
+function draw(element, appearance) {
   const chart = chartOf(element);
-  const { top, bottom } = element.getBoundingClientRect();
-  const isVisible = top < innerHeight && bottom > 0;
-  return last?.chart !== chart && (chart.isMain || isVisible);
-}
+  const last = drawings.get(element);
+  const drawing = { chart, look: JSON.stringify(appearance), zoom: last?.zoom };
+  if (last?.chart === chart && last.look === drawing.look) return;
+  const cursor = element.plot?.cursor;
+  if (last) erase(element);
 
-async function drawVisibleCharts() {
-  purgeRemovedCharts();
-  if (!document.querySelector(".history")) return true;
-  plotlyLoaded ??= loadPlotly();
-  if (!(await plotlyLoaded)) return false;
-  const done = new Set();
-  while (!isDragging) {
-    const next = chartElements().find((element) => !done.has(element) && needsDrawing(element));
-    if (!next) break;
-    done.add(next);
-    await drawChart(next);
-    await yieldToBrowser();
+  const { options, data } = buildFigure(chart, appearance);
+  Object.assign(options.scales.x, drawing.zoom);
+  options.hooks.setScale = [(plot) => (drawing.zoom = zoomOf(plot))];
+  options.hooks.setCursor = [(plot) => updateTooltip(plot, chart)];
+  if (cursor?.left >= 0 && !isPrinting) {
+    options.hooks.ready = [(plot) => plot.setCursor({ left: cursor.left, top: cursor.top })];
   }
-  scheduleOffscreenCharts();
-  return true;
+  element.plot = new window.uPlot(options, data, element);
+  drawings.set(element, drawing);
 }
 
-/** Gives each chart that is off screen a first drawing, so that scrolling and printing find no gaps. */
-function scheduleOffscreenCharts() {
-  clearTimeout(offscreenTimer);
-  offscreenTimer = setTimeout(() => {
-    const next = chartElements().find((element) => !lastDrawn.has(element));
-    if (next) drawChart(next).then(scheduleOffscreenCharts);
-  }, OFFSCREEN_DELAY_MS);
+/** Returns the range of steps that a plot shows, or null if that is all of them. */
+function zoomOf({ scales, data: [steps] }) {
+  const { min, max } = scales.x;
+  return min > steps[0] || max < steps.at(-1) ? { min, max } : null;
 }
 
-function drawChart(element) {
-  const { clientWidth, clientHeight } = element.parentElement;
-  const chart = chartOf(element);
-  lastDrawn.set(element, { chart, appearance: appearanceOf(element) });
-  return window.Plotly.react(element, buildPlotlyFigure(chart, clientWidth, clientHeight));
+function erase(element) {
+  element.plot.ctx.canvas.width = 0; // Safari limits the memory of canvases, and is slow to collect them.
+  element.plot.destroy();
+  drawings.delete(element);
 }
 
-function purgeRemovedCharts() {
-  for (const element of lastDrawn.keys()) {
-    if (element.isConnected) continue;
-    window.Plotly.purge(element);
-    lastDrawn.delete(element);
-  }
-}
-
-/** Starts downloading Plotly, without running it. */
-export function preloadPlotly() {
-  document.head.append(
-    Object.assign(document.createElement("link"), { rel: "preload", as: "script", href: PLOTLY_URL }),
-  );
-}
-
-/** Resolves to whether Plotly loaded. If it did not, the charts say so, and the next render tries again. */
-async function loadPlotly() {
-  await yieldToBrowser();
-  const script = Object.assign(document.createElement("script"), { src: PLOTLY_URL });
-  const hasLoaded = await new Promise((resolve) => {
-    script.onload = () => resolve(true);
-    script.onerror = () => resolve(false);
-    document.head.append(script);
-  });
-  script.remove();
-  document.body.toggleAttribute("data-without-charts", !hasLoaded);
-  if (!hasLoaded) plotlyLoaded = null;
-  return hasLoaded;
+function setPrinting(value) {
+  isPrinting = value;
+  isDragging = false;
+  drawCharts();
 }
 
 function endDrag() {
   isDragging = false;
 }
 
-addEventListener("scroll", drawCharts, { passive: true });
 addEventListener("resize", drawCharts);
+addEventListener("beforeprint", () => setPrinting(true));
+addEventListener("afterprint", () => setPrinting(false));
 addEventListener("pointerdown", (event) => {
   isDragging = event.button === 0 && event.target.closest("[data-chart]") !== null;
 });

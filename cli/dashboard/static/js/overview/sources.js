@@ -4,7 +4,7 @@ import { h } from "../core/dom.js";
 import { formatCount, formatNumber, formatPercent, formatScore, MISSING } from "../core/format.js";
 import { getParam, pageUrl, replaceParams } from "../core/route.js";
 import { card, meter, untrustedText } from "../parts/widgets.js";
-import { LINE_COLOURS } from "./plotly-figure.js";
+import { LINE_COLOURS } from "./figure.js";
 
 const COLUMNS = [
   { key: "weight", title: "Weight", minWidth: "small", format: formatNumber },
