@@ -82,6 +82,8 @@ class Episode(Message):
     """Whether its agent raised at the turn limit or a full context, or its framework blamed the model."""
     failure: Annotated[str, Field(exclude=True)] = ""
     """The environment's or the agent's error message, if it failed."""
+    tool_error: Annotated[str, Field(exclude=True)] = ""
+    """The name and the error message of the tool whose failure ended it."""
     environment: Annotated[Any, Field(exclude=True)] = None
     """An `EnvironmentCopy` for the reward functions, if it was played with one of TRL's environments."""
 

@@ -19,6 +19,7 @@ Start with `manifest`, which defines a run, then `state` for the consensus rules
 | `routes` | finds the cheapest way to reach a version from snapshots and patches |
 | `evals` | stores evaluations, and finds the best version |
 | `extra_columns` | stores what rewards give to `log_extra`, for this node's user only |
+| `episode_errors` | stores why episodes failed, for this node's user only |
 | `releases` | detects settings that need a later release |
 | `resources` | estimates the memory, disk and traffic that a run needs |
 """

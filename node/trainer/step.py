@@ -23,9 +23,11 @@ from ..policy.compute import Compute, TaskThread
 from ..records import Batch, Commit, CommitKind, Contribution, Group
 from ..report.activity import Phase
 from ..rollouts.credit import PendingCredit
+from ..run.episode_errors import EpisodeErrorStore
 from ..run.state import RunState
 from ..tasks.scores import RewardDiagnostics
 from ..training.commits import report_reward_failures, train_commit_builder
+from ..training.episode_errors import collect_episode_errors
 from .amendments import CurrentContext
 from .collector import RolloutCollector
 from .consensus import Consensus
@@ -138,6 +140,7 @@ class StepRunner:
         self._until_round_ends.enter_context(self._collector.holding_bans(round_.step))
         self._pipeline.start_next(round_)  # The model thread goes on, while other threads end this step.
         await self._save_extra_columns(round_, local.groups)
+        await self._save_episode_errors(round_, local.groups)
         total = await self._all_reduce(round_, state, local)
         del local  # Or each FSDP2 rank would hold our gradient as well as the sum.
         if round_.leader != self._node.id:
@@ -197,6 +200,11 @@ class StepRunner:
         """Store what our rewards gave to `log_extra`, which the leader is not sent."""
         if any(group.extra_columns for group in groups):
             await asyncio.to_thread(self._updater.extra_columns.save, round_.step, groups)
+
+    async def _save_episode_errors(self, round_: Round, groups: list[Group]) -> None:
+        """Store why our episodes failed, which the leader is not sent."""
+        if errors := collect_episode_errors(groups):
+            await self._optimizer_thread(EpisodeErrorStore(self._run.path).save, round_.step, errors)
 
     async def _all_reduce(self, round_: Round, state: RunState, local: LocalGradient) -> Gradient:
         """Sum the members' gradients, and offer our contribution to the leader."""

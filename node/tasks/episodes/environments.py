@@ -130,7 +130,7 @@ class _Play:
         try:
             if calls_tools and not is_last_turn:  # In the last turn, nobody would read the results.
                 tool_results = await self._call_tools(parsed, reader.call_format.form)
-                self._record_tool_calls([result for _, result in tool_results])
+                self._record_tool_calls(tool_results)
                 observations = [_message_for_model(name, result) for name, result in tool_results]
                 if not parsed.is_malformed:
                     reward_messages = [_message_for_rewards(name, result) for name, result in tool_results]
@@ -245,15 +245,18 @@ class _Play:
             ToolRequest(self._task.source, call.name, call.arguments, seed, server)
         )
 
-    def _record_tool_calls(self, results: Sequence[Result]) -> None:
+    def _record_tool_calls(self, tool_results: Sequence[tuple[str, Result]]) -> None:
         """Add tool calls to the episode's counts, and end it if one failed and the settings say so."""
         episode = self._episode
-        failures = sum(result.has_failed for result in results)
+        results = [result for _, result in tool_results]
+        errors = [f"{name}: {result.text}" for name, result in tool_results if result.has_failed]
+        is_ended = bool(errors) and self._limits.on_tool_failure == "end"
         self._update(
             tool_calls=episode.tool_calls + len(results),
-            tool_failures=episode.tool_failures + failures,
+            tool_failures=episode.tool_failures + len(errors),
             tool_timeouts=episode.tool_timeouts + sum(result.is_timeout for result in results),
-            ending=Ending.TOOL_FAILED if failures and self._limits.on_tool_failure == "end" else None,
+            ending=Ending.TOOL_FAILED if is_ended else None,
+            tool_error=escape_unprintable(errors[0]) if is_ended else "",
         )
 
     def _prompt_after(self, observations: Chat) -> bytes | None:

@@ -92,6 +92,8 @@ def test_a_failure_may_end_its_episode_and_a_call_in_the_last_turn_is_no_answer(
         Ending.FINISHED,
     ]
     assert [episode.tool_calls for episode in episodes] == [1, 1, 1] and marked.scores.rewards == [0, 0, 1]
+    assert episodes[0].tool_error.startswith("calculator: ") and "zero" in episodes[0].tool_error
+    assert episodes[1].tool_error == "" and b"zero" not in marked.rollouts[0].encode()
 
 
 def test_a_template_that_knows_tools_renders_them_and_their_results():
