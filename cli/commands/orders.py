@@ -31,9 +31,12 @@ def admit(
     target: Target,
     peer: PeerId,
     role: Annotated[
-        AdmittedRole,
-        typer.Option(help="The role to admit the peer to. Admit only trainers that you trust with the run."),
-    ] = AdmittedRole.TRAINER,
+        AdmittedRole | None,
+        typer.Option(
+            help="The role to admit the peer to. Admit only trainers that you trust with the run. "
+            "Default: trainer, with a warning."
+        ),
+    ] = None,
     key: OwnerKey = None,
 ) -> None:
     """Admit a trainer to a run, or a worker to a private run.
@@ -42,8 +45,15 @@ def admit(
     Workers need admitting only if the run file sets `access.private`. Local workers are admitted
     automatically.
     """
-    _send_order("admit", target, key, peer=peer, role=role.value)
-    print(f"Admitted as a {role}: {peer}.")
+    given_role = role or AdmittedRole.TRAINER
+    _send_order("admit", target, key, peer=peer, role=given_role.value)
+    print(f"Admitted as a {given_role}: {peer}.")
+    if role is None:
+        print(
+            "Warning: without --role, a peer is admitted as a trainer, which may update the weights and "
+            "vote. If you meant a worker, `revoke` it, and admit it with --role worker.",
+            file=sys.stderr,
+        )
 
 
 def revoke(target: Target, peer: PeerId, key: OwnerKey = None) -> None:

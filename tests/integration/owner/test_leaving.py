@@ -45,7 +45,7 @@ async def test_a_leaving_node_serves_its_ledger_as_long_as_peers_can_call(
     joiner = nodes.join(invite, home, "--role", role, *arguments, program=program)
     own_invite, joiner_id = Invite.parse(joiner.invite(home)), nodes.id(home)
     if role == "trainer":
-        nodes.run("admit", owner, joiner_id)
+        assert "Warning: without --role" in nodes.run("admit", owner, joiner_id)
 
     caller = await peer()
     await caller.dial(next(seed for seed in own_invite.seeds if seed.peer == joiner_id))

@@ -61,7 +61,8 @@ async def test_a_private_run_is_for_those_whom_its_owner_admits(nodes, tmp_path,
     assert "not the key of this run's owner" in nodes.run(
         "admit", home, guest_id, "--role", "worker", "--key", guest / "node.key", status=1
     )
-    nodes.run("admit", invite, guest_id, "--role", "worker", "--key", home / "owner.key")
+    admitted = nodes.run("admit", invite, guest_id, "--role", "worker", "--key", home / "owner.key")
+    assert "Admitted as a worker" in admitted and "Warning" not in admitted
     worker.until(lambda: len(metrics(guest)) > 2, "two steps")
     for asked in (home, guest):
         await assert_gets_nothing(Identity(), asked, home)
