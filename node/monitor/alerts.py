@@ -406,7 +406,7 @@ def _check_proofs(moment: RunMoment) -> Iterator[Alert]:
     yield Alert(
         kind="refusals",
         severity="warning",
-        text=f"Proofs are failing: {rejected:,} of the last {verified:,} checked groups were "
+        text=f"Proofs are failing: {rejected:,} of the last {verified:,} checked answers were "
         f"rejected, from {len(peers):,} peer(s). The most common reason is: "
         f"{DiscardReason.label_of(main_reason)}.",
         remedy=remedy,

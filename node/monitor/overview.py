@@ -51,7 +51,7 @@ def build_overview(moment: RunMoment, totals: Totals, viewer: Viewer) -> Overvie
         patch_bytes=totals.patch_bytes,
         bytes_saved=totals.bytes_saved,
         sources=_build_source_rows(status.sources, moment.recent, totals.eval_source_metrics),
-        has_episodes=any("episodes/count" in commit.metrics for commit in moment.recent),
+        has_episodes=totals.has_episodes,
     )
 
 

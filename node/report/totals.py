@@ -31,6 +31,8 @@ class Totals:
     """The throughput over the last `RECENT_STEPS` steps."""
     eval_source_metrics: dict[str, float] = field(default_factory=dict)
     """The `sources/` metrics of the step that `eval_reward` comes from."""
+    has_episodes: bool = False
+    """Whether any step had multi-turn episodes, so that the ledger counts leases rather than groups."""
 
 
 def read_totals(run: Run) -> Totals:
@@ -53,6 +55,7 @@ def read_totals(run: Run) -> Totals:
         reward=trained.get("reward"),
         tokens_per_second=tokens_per_second(merge_sums(recent)),
         eval_source_metrics={name: value for name, value in evaluated.items() if name.startswith("sources/")},
+        has_episodes="episodes/count" in whole_run,
     )
 
 
