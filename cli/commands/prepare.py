@@ -112,17 +112,40 @@ def evaluate(
         ),
     ] = None,
     step: StepChoice = None,
+    tasks: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="A benchmark to score whole: a file, or any other source, such as hf:NAME. The run file "
+            "then needs no source. Default: the held-out tasks.",
+        ),
+    ] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Score only the first N tasks.")] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Another run's folder, to compare with in place of the base model."),
+    ] = None,
+    against_step: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|best",
+            help="The step to compare with. Default: the last step of --against, or else the base model.",
+        ),
+    ] = None,
+    greedy: Annotated[
+        bool, typer.Option("--greedy", help="Take the likeliest token each time, in place of sampling.")
+    ] = False,
     samples: Annotated[
-        int,
+        int | None,
         typer.Option(
             "--samples",
             "-k",
             min=1,
             max=256,
             metavar="K",
-            help="Completions to sample for each task: the k of pass@k.",
+            help="Completions to sample for each task: the k of pass@k. Default: 4, or 1 with --greedy.",
         ),
-    ] = 4,
+    ] = None,
     threshold: Annotated[
         float | None,
         typer.Option(
@@ -131,17 +154,26 @@ def evaluate(
             "reward function runs from 0 to 1.",
         ),
     ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A new .jsonl or .parquet file for every completion, with its task and rewards.",
+        ),
+    ] = None,
     as_json: Json = False,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
-    """Evaluate a trained model against the base model.
+    """Evaluate a trained model against the base model, another step or another run.
 
-    Both are sampled on the held-out tasks, with the same sampling seeds. It prints pass@1, pass@k, the mean
-    reward and the change in each, with 95% confidence intervals. The run file gives the tasks, rewards and
-    sampling settings, and --dir the weights, so another run file scores the same weights on other tasks.
+    Both are scored on the held-out tasks, or on all of --tasks, with the same sampling seeds. It prints
+    pass@1, pass@k, the mean reward and the paired change in each, with 95% confidence intervals. The run file
+    gives the prompt's form, the rewards and the sampling settings, and --dir the weights.
     """
-    from ...node.config.run_config import RunConfig
+    from ...node.config.benchmark import evaluation_config
     from ...node.lifecycle import run_until_signalled
     from ..terminal.screen import Screen
 
@@ -150,16 +182,27 @@ def evaluate(
             "name the run file, for its tasks and rewards, and give the folder as --dir",
             param_hint="RUN.toml",
         )
-    config = RunConfig(run_file)
+    config, is_benchmark = evaluation_config(run_file, tasks)
     requested_step = parse_step(step)
+    other_step = parse_step(against_step, "--against-step")
     with Screen(quiet=True) as screen, redirect_stdout(sys.stderr):  # The owner's code may print.
-        from ...node.commands.evaluate import Evaluator
+        from ...node.commands.evaluate import Evaluator, VersionChoice
         from ...node.policy.compute import Compute
 
         compute = Compute(device, threads)
-        evaluator = Evaluator(samples, threshold, compute.device, screen.activity)
-        folder = None if home is None else locate(home)
-        comparison = run_until_signalled(compute(evaluator.compare, config, folder, requested_step))
+        evaluator = Evaluator(
+            device=compute.device,
+            activity=screen.activity,
+            is_benchmark=is_benchmark,
+            limit=limit,
+            samples=samples,
+            greedy=greedy,
+            threshold=threshold,
+            output=output and locate(output),
+        )
+        chosen = VersionChoice(home and locate(home), requested_step)
+        other = VersionChoice(against and locate(against), other_step)
+        comparison = run_until_signalled(compute(evaluator.compare, config, chosen, other))
     _print_report(comparison, as_json)
 
 

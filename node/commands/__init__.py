@@ -18,7 +18,8 @@ and then `train`.
 | `estimate` | estimates each role's needs, and refuses a new run that does not fit |
 | `check` | samples and scores a few groups, as a dry run |
 | `check_lengths` | advises on `sampling.max_tokens`, for `check` |
-| `evaluate` | compares a version with the base model on the held-out tasks |
+| `evaluate` | compares two versions on the held-out tasks, or on a whole benchmark |
+| `eval_rows` | lists every completion with its rewards, for `eval --output` |
 | `serve` | serves a run's newest version through the OpenAI-compatible API |
 | `amend` | applies an edited run file to a running run |
 | `status` | reads a run's status; parses the TARGET argument |

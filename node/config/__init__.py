@@ -8,6 +8,7 @@ here, and hashed so that every trainer can be held to the same version. Start re
 | `settings` | defines the run file's sections, and reads and validates the file |
 | `errors` | explains a mistake in a run file, including names brought from TRL or verl |
 | `run_config` | `RunConfig`, the Python form of a run file, which takes functions and data directly |
+| `benchmark` | turns a run file's settings into those for scoring a whole benchmark |
 | `paths` | resolves paths as users write them, and opens text files as users save them |
 | `user_code` | finds the code that a setting names, and computes its digest |
 | `import_ref` | loads a function from the exact text that was hashed, in any process |

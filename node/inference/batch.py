@@ -15,6 +15,9 @@ from ..errors import NodeError
 from ..records import Completion, Job, Row, pack_ids, unpack_ids
 from .decoders import CacheCapacity, Decoder, Prompt
 
+GREEDY = 0.0
+"""The temperature of a job that takes the likeliest token. No lease can have it, since it has no proof."""
+
 PROMPT_SHARE = 1 / 8
 """The part of the KV cache that is kept for prompts, so that a longer one need not wait for rows to end."""
 
@@ -207,7 +210,10 @@ class DecodeBatch:
         keys = stacked[:, :2]
         positions = stacked[:, 2]
         branches = stacked[:, 3]
-        tokens = draw(logits, keys, positions, self._temperature, branches)
+        if self._temperature == GREEDY:
+            tokens = logits.argmax(-1)[branches]
+        else:
+            tokens = draw(logits, keys, positions, self._temperature, branches)
         # One copy brings both back, with each float32 logit viewed as an int32.
         results = torch.stack([tokens.int(), logits[branches, tokens].view(torch.int32)]).cpu().numpy()
         rows["token"] = results[0]

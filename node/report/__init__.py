@@ -16,7 +16,8 @@ Start with `status`, which is a run as its ledger shows it, and `activity`, whic
 | `live` | what trainers and learners report about themselves and their workers |
 | `estimate_result` | the result of `rollswarm estimate` |
 | `check_result` | the result of `rollswarm check` |
-| `eval_result` | the result of `rollswarm eval`, with confidence intervals |
+| `eval_result` | the result of `rollswarm eval` |
+| `intervals` | the confidence intervals of its scores and paired changes |
 | `format` | formats steps, sizes and tables as text |
 | `table_file` | writes rows as JSONL or Parquet |
 | `detokenize` | turns token ids into text, without transformers |

@@ -1,85 +1,64 @@
-"""The result of `rollswarm eval`: a version beside the base model, on the same tasks and sampling seeds.
+"""The result of `rollswarm eval`: one version beside another, on the same tasks and sampling seeds.
 
 Each score has a 95% confidence interval. The samples of one task are not independent, so every interval is
 computed over tasks.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, variance
+from statistics import fmean
 from typing import Self
 
 from ..run.evals import mean_reward, unscored_floor
 from .format import align_columns, printable
+from .intervals import Estimate
 
 Rewards = Sequence[Sequence[float | None]]
 """The reward of each sample, [tasks][k]. None marks a sample that got no valid score."""
 
-_Z = NormalDist().inv_cdf(0.975)
 _ROUNDING = 1e-9
 """How far rounding may leave a weighted sum of perfect scores below the sum of the weights."""
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """A value with its 95% confidence interval."""
+class Version:
+    """The weights that one row of the table is about."""
 
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of_mean(cls, values: Sequence[float]) -> Self:
-        """Estimate a mean from two or more values, with Student's t interval."""
-        mean = fmean(values)
-        half_width = _t_quantile(len(values) - 1) * math.sqrt(variance(values) / len(values))
-        return cls(mean, mean - half_width, mean + half_width)
-
-    @classmethod
-    def of_rate(cls, shares: Sequence[float], samples: int = 1) -> Self:
-        """Estimate a pass rate from the share of each task's `samples` that passed, with Wilson's interval.
-
-        The interval uses the effective number of independent trials, from one for each task to one for each
-        sample.
-        """
-        rate = fmean(shares)
-        tasks = len(shares)
-        variance_of_mean = variance(shares) / tasks
-        trials = tasks
-        if variance_of_mean:
-            trials = min(max(rate * (1 - rate) / variance_of_mean, tasks), tasks * samples)
-        shrinkage = _Z**2 / trials
-        centre = (rate + shrinkage / 2) / (1 + shrinkage)
-        half_width = math.sqrt(shrinkage * rate * (1 - rate) + shrinkage**2 / 4) / (1 + shrinkage)
-        return cls(rate, max(centre - half_width, 0.0), min(centre + half_width, 1.0))
-
-    @classmethod
-    def of_change(cls, changes: Sequence[float]) -> Self:
-        """Estimate the change in a rate from each task's change, with Student's interval within -1 and 1."""
-        mean = cls.of_mean(changes)
-        value = mean.value
-        if len(set(changes)) > 1:
-            return cls(value, max(mean.low, -1.0), min(mean.high, 1.0))
-        # If all changes are equal, Student's interval has no width. Use Wilson's bound on the share of tasks
-        # that could differ from all of these.
-        unseen = cls.of_rate([0.0] * len(changes)).high
-        return cls(value, value - unseen * (1 + value), value + unseen * (1 - value))
-
-    def __format__(self, sign: str) -> str:
-        return f"{self.value:{sign}.3f} [{self.low:{sign}.3f}, {self.high:{sign}.3f}]"
+    label: str
+    """The row's title: "base" or "step 12", after its folder's name if two runs are compared."""
+    model: str
+    step: int
 
 
-def _t_quantile(freedom: int) -> float:
-    """Return the 97.5% quantile of Student's t. From 6 degrees of freedom, the series is within 1% of it."""
-    if freedom < 6:
-        return (12.706, 4.303, 3.182, 2.776, 2.571)[freedom - 1]
-    return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+@dataclass(frozen=True)
+class TaskSelection:
+    """Where the scored tasks come from, and how many others were left out."""
+
+    benchmark: str | None = None
+    """The name of the source that was to be scored whole. None stands for the held-out tasks."""
+    rows: int | None = None
+    """How many rows the tasks were chosen from. None if they were generated."""
+    limit: int | None = None
+    """How many tasks were asked for, from the first."""
+    too_long: int = 0
+    trained_on: int = 0
+
+    def describe(self, tasks: int) -> str:
+        """Name the `tasks` that were scored, for the start of a sentence."""
+        if self.benchmark is None:
+            return f"{tasks} held-out tasks"
+        if self.rows is None:
+            return f"{tasks} tasks of {self.benchmark}"
+        if tasks == self.rows:
+            return f"All {tasks} rows of {self.benchmark}"
+        is_limited = self.limit is not None and self.limit < self.rows
+        limit = f" (limited to the first {self.limit})" if is_limited else ""
+        return f"{tasks} of the {self.rows} rows of {self.benchmark}{limit}"
 
 
 @dataclass(frozen=True)
 class Score:
-    """The held-out results of one version, or the change between two."""
+    """The results of one version, or the change between two."""
 
     pass_at_1: Estimate | None
     pass_at_k: Estimate | None
@@ -90,7 +69,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A version's held-out results beside the base model's. `str()` gives the table that `eval` prints."""
+    """A version's results beside those of another. `str()` gives the table that `eval` prints."""
 
     tasks: int
     k: int
@@ -99,8 +78,9 @@ class Comparison:
     """The least reward that passes, if there is one and it is the same for every task."""
     step: int
     base: Score
+    """The results of the first of `versions`: the base model, unless another was named to compare with."""
     trained: Score | None
-    """The results of version `step`. It and `change` are None if that is the base model."""
+    """The results of version `step`. It and `change` are None if only the base model was scored."""
     change: Score | None
     """The difference, paired by task, so that its intervals are narrower than the two scores' suggest."""
     scored: int
@@ -109,33 +89,61 @@ class Comparison:
     floor: float
     """The reward that an unscored sample counts as in a mean."""
     warnings: list[str]
+    versions: list[Version]
+    """The weights of `base`, and of `trained` if there is one."""
+    selection: TaskSelection
+    greedy: bool
+    truncated: int
+    """The number of samples that ended at a limit, and not by themselves."""
+    better: int | None
+    """On how many tasks `trained` has a higher mean reward than `base`."""
+    worse: int | None
 
     @classmethod
     def of(
-        cls, versions: Mapping[int, Rewards], thresholds: Sequence[float] | None, warnings: list[str]
+        cls,
+        versions: Mapping[Version, Rewards],
+        thresholds: Sequence[float] | None,
+        warnings: list[str],
+        selection: TaskSelection,
+        *,
+        greedy: bool = False,
+        truncated: int = 0,
     ) -> Self:
-        """Compare the rewards in `versions`, which holds step 0 and at most one other step.
+        """Compare the rewards of one or two `versions`, of which the first is what the other is set against.
 
         `thresholds` has the least passing reward for each task.
         """
-        step = max(versions)
-        k = len(versions[0][0])
+        ordered = list(versions)
+        first_rewards = versions[ordered[0]]
+        k = len(first_rewards[0])
         rewards = [reward for tasks in versions.values() for task in tasks for reward in task]
         floor = unscored_floor(rewards)
-        before = _TaskScores.of(versions[0], thresholds, floor)
-        after = _TaskScores.of(versions[step], thresholds, floor)
+        values = {floor if reward is None else reward for reward in rewards}
+        before = _TaskScores.of(first_rewards, thresholds, floor, values)
+        after = _TaskScores.of(versions[ordered[-1]], thresholds, floor, values)
+        has_two = len(versions) > 1
+        changes = None
+        if has_two and after.rewards and before.rewards:
+            changes = _differences(after.rewards, before.rewards)
         return cls(
-            tasks=len(versions[0]),
+            tasks=len(first_rewards),
             k=k,
             threshold=thresholds[0] if thresholds and len(set(thresholds)) == 1 else None,
-            step=step,
+            step=ordered[-1].step,
             base=before.score(k),
-            trained=after.score(k) if step else None,
-            change=after.change_from(before) if step else None,
+            trained=after.score(k) if has_two else None,
+            change=after.change_from(before) if has_two else None,
             scored=len(rewards) - rewards.count(None),
             unscored=rewards.count(None),
             floor=floor,
             warnings=warnings,
+            versions=ordered,
+            selection=selection,
+            greedy=greedy,
+            truncated=truncated,
+            better=None if changes is None else sum(change > 0 for change in changes),
+            worse=None if changes is None else sum(change < 0 for change in changes),
         )
 
     def __str__(self) -> str:
@@ -145,23 +153,38 @@ class Comparison:
             passing = "Only a task's maximum reward passes."
         else:
             passing = f"A reward of {self.threshold:g} passes."
+        decoding = "decoded greedily" if self.greedy else f"{self.k} sample(s) of each"
         lines = [
-            f"{self.tasks} held-out tasks, {self.k} sample(s) of each. {passing} Intervals are 95%.",
+            printable(f"{self.selection.describe(self.tasks)}, {decoding}. {passing} Intervals are 95%."),
             *align_columns(self._table_rows()),
+            *map(printable, self._notes()),
+            *(f"Warning: {printable(warning)}" for warning in self.warnings),
         ]
+        return "\n".join(lines)
+
+    def _notes(self) -> Iterator[str]:
+        """Yield the lines under the table."""
+        if self.better is not None and self.worse is not None:
+            same = self.tasks - self.better - self.worse
+            yield f"The reward rose on {self.better} task(s), fell on {self.worse}, and stayed on {same}."
+        if len({version.model for version in self.versions}) > 1:
+            yield f"The models are {' and '.join(version.model for version in self.versions)}."
+        if self.truncated:
+            yield f"{self.truncated} of {self.scored + self.unscored} completions were truncated."
         if self.unscored:
-            lines.append(
+            yield (
                 f"{self.scored} sample(s) were scored, and {self.unscored} got no valid score. "
                 f"Those do not pass, and count as {self.floor:g}."
             )
-        lines += [f"Warning: {printable(warning)}" for warning in self.warnings]
-        return "\n".join(lines)
+        rows = self.selection.rows
+        if self.selection.benchmark is None and rows and rows > self.tasks:
+            yield f"These tasks are only {self.tasks} of {rows} rows. --tasks FILE scores all rows of a file."
 
     def _table_rows(self) -> list[list[str]]:
         rows = [["", *self._estimates(self.base)]]
         scores = (
-            ("base", self.base, ""),
-            (f"step {self.step}", self.trained, ""),
+            (self.versions[0].label, self.base, ""),
+            (self.versions[-1].label, self.trained, ""),
             ("change", self.change, "+"),
         )
         for title, score, sign in scores:
@@ -190,19 +213,27 @@ class _TaskScores:
     """The share of each task's samples that pass, or None without thresholds."""
     rewards: list[float] | None
     """Each task's mean reward, or None if no sample was scored."""
+    values: set[float]
+    """The distinct rewards of all versions. If they are only 0 and 1, a mean reward is a rate."""
 
     @classmethod
-    def of(cls, tasks: Rewards, thresholds: Sequence[float] | None, floor: float) -> Self:
+    def of(cls, tasks: Rewards, thresholds: Sequence[float] | None, floor: float, values: set[float]) -> Self:
         """Reduce each task's samples to a pass share and a mean reward."""
         shares = None if thresholds is None else list(map(_passing_share, tasks, thresholds))
         means = [mean_reward(task, floor) for task in tasks]
         if all(mean is None for mean in means):
-            return cls(shares, None)
-        return cls(shares, [floor if mean is None else mean for mean in means])
+            return cls(shares, None, values)
+        return cls(shares, [floor if mean is None else mean for mean in means], values)
+
+    @property
+    def _is_rate(self) -> bool:
+        return self.values <= {0, 1} and (len(self.values) > 1 or self.shares is not None)
 
     def score(self, k: int) -> Score:
         """Estimate pass@1, pass@k and the mean reward over the tasks."""
-        reward = Estimate.of_mean(self.rewards) if self.rewards else None
+        reward = None
+        if self.rewards:
+            reward = Estimate.of_rate(self.rewards, k) if self._is_rate else Estimate.of_mean(self.rewards)
         if self.shares is None:
             return Score(None, None, reward)
         return Score(Estimate.of_rate(self.shares, k), Estimate.of_rate(_solved(self.shares)), reward)
@@ -211,16 +242,25 @@ class _TaskScores:
         """Estimate the change from `old`, paired by task."""
         reward = None
         if self.rewards and old.rewards:
-            reward = Estimate.of_mean(_differences(self.rewards, old.rewards))
+            changes = _differences(self.rewards, old.rewards)
+            if self._is_rate:
+                reward = Estimate.of_rate_change(changes)
+            else:
+                reward = Estimate.of_mean_change(changes, max(self.values) - min(self.values))
         if self.shares is None or old.shares is None:
             return Score(None, None, reward)
-        pass_at_1 = Estimate.of_change(_differences(self.shares, old.shares))
-        pass_at_k = Estimate.of_change(_differences(_solved(self.shares), _solved(old.shares)))
+        pass_at_1 = Estimate.of_rate_change(_differences(self.shares, old.shares))
+        pass_at_k = Estimate.of_rate_change(_differences(_solved(self.shares), _solved(old.shares)))
         return Score(pass_at_1, pass_at_k, reward)
 
 
+def passes(reward: float | None, threshold: float) -> bool:
+    """Return whether a sample with this reward passes. One without a score does not."""
+    return reward is not None and reward >= threshold - _ROUNDING
+
+
 def _passing_share(rewards: Sequence[float | None], threshold: float) -> float:
-    return fmean(reward is not None and reward >= threshold - _ROUNDING for reward in rewards)
+    return fmean(passes(reward, threshold) for reward in rewards)
 
 
 def _solved(shares: list[float]) -> list[float]:

@@ -8,6 +8,7 @@ from contextlib import closing
 from queue import Empty, SimpleQueue
 
 from ...swarm.wire import derive
+from ..inference.batch import GREEDY
 from ..inference.engine import Engine, ProgressCallback
 from ..records import Completion, Job, Rollout, Row, build_rollout, pack_ids
 from ..run.evals import EvalRecord, EvalSample
@@ -21,6 +22,8 @@ _BACKGROUND_SHARE = 1 / 4
 """The share of the places that an evaluation takes while no commit waits for it."""
 _WAVE_GAP_SECONDS = 0.1
 """A wave of jobs is complete once no other has come for this long."""
+_TASKS_AT_ONCE = 2048
+"""Each task that waits for its turn costs a little time for every other one."""
 
 
 def build_eval_record(groups: Sequence[ScoredGroup], floor: float) -> EvalRecord:
@@ -44,18 +47,29 @@ def evaluate_tasks(
     samples: int = 1,
     *,
     tasks: Sequence[Task] | None = None,
+    greedy: bool = False,
 ) -> list[ScoredGroup]:
     """Evaluate the engine's policy, version `step`, on `tasks`, or else on every held-out task.
 
     Each task gets `samples` replies. Raising that number adds replies, and leaves the first ones the same.
+    Only the transformers engine can be `greedy`.
     """
     tasks = suite.source.held_out if tasks is None else tasks
+    first_jobs = eval_jobs(suite, prompts, tasks, stop_ids, samples)
+    if greedy:
+        first_jobs = [job.model_copy(update={"temperature": GREEDY}) for job in first_jobs]
+    rollouts: list[tuple[Rollout, ...]] = []
+
+    def report_progress(done: int, total: int) -> None:
+        tasks_in_part = min(len(tasks) - len(rollouts), _TASKS_AT_ONCE)
+        progress(len(rollouts) * total + tasks_in_part * done, len(tasks) * total)
 
     def sample_turn(jobs: list[Job]) -> list[list[Rollout]]:
-        return list(map(rollouts_of, jobs, engine.generate(jobs, progress)))
+        return list(map(rollouts_of, jobs, engine.generate(jobs, report_progress)))
 
-    first_jobs = eval_jobs(suite, prompts, tasks, stop_ids, samples)
-    rollouts = sample_episodes(suite, prompts, tasks, first_jobs, sample_turn)
+    for start in range(0, len(tasks), _TASKS_AT_ONCE):
+        part = slice(start, start + _TASKS_AT_ONCE)
+        rollouts += sample_episodes(suite, prompts, tasks[part], first_jobs[part], sample_turn)
     return suite.score(list(zip(tasks, rollouts, strict=True)), prompts, step)
 
 

@@ -20,6 +20,10 @@ _TURN_START_TOKENS = 32
 """Tokens at the end of an observation that hold whatever the template writes to open a reply."""
 
 
+class PromptTooLong(NodeError):
+    """A prompt leaves no room for a reply in the model's context."""
+
+
 class Prompts:
     """The encoder of every source's tasks for one model, and the decoder of that model's replies."""
 
@@ -72,7 +76,7 @@ class Prompts:
         if not ids:
             raise NodeError(f"{task.origin}: the model's tokenizer makes no tokens of the prompt.")
         if not self.has_room(len(ids)):
-            raise NodeError(
+            raise PromptTooLong(
                 f"{task.origin}: the prompt's {len(ids)} tokens and sampling.max_tokens = {self._max_tokens} "
                 f"exceed the model's context of {self.context_length}. Shorten one of them."
             )

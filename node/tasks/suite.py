@@ -19,7 +19,8 @@ from .prompts import Prompts
 from .rewards.protocol import FinalAnswer
 from .rewards.scorer import ENVIRONMENT_LABEL, Replies, Scorer, TrainingProgress
 from .scores import ScoredGroup
-from .sources.loading import Mix, open_source
+from .sources.benchmark import Benchmark
+from .sources.loading import Mix, open_benchmark, open_source
 from .task import Task
 
 _REWARDS_FROM_0_TO_1 = {
@@ -56,6 +57,18 @@ class TaskSuite:
         """
         loader = CodeLoader(folder, given or {}, hashes_helpers=settings.share is None)
         return cls._assemble(settings, loader)
+
+    @classmethod
+    def load_benchmark(
+        cls, settings: Settings, folder: Path, given: Mapping[str, Any], limit: int | None
+    ) -> Self:
+        """Load as `load` does, but hold out all tasks of the only source, or the first `limit`."""
+        loader = CodeLoader(folder, given, hashes_helpers=settings.share is None)
+        with ExitStack() as stack:
+            source = stack.enter_context(closing(open_benchmark(settings, loader, limit)))
+            suite = cls._assemble(settings, loader, source)
+            stack.pop_all()
+        return suite
 
     @classmethod
     def _assemble(
@@ -169,6 +182,11 @@ class TaskSuite:
         largest = MAX_GROUP_TOKENS // self.settings.sampling.group_size
         sampling = self.settings.sampling.model_copy(update={"max_tokens": min(max_tokens, largest)})
         return replace(self, settings=self.settings.model_copy(update={"sampling": sampling}))
+
+    def with_benchmark_tasks(self, tasks: list[Task]) -> Self:
+        """Return a benchmark's suite with only these of its tasks. The two share their processes."""
+        benchmark = Benchmark(tasks, self.source.held_out_from, self.source.digest)
+        return replace(self, source=Mix({SINGLE_SOURCE: benchmark}, self.source.close))
 
     def with_default_off_policy(self, off_policy: str | None) -> Self:
         """Return a suite that has this update rule unless the run file sets one, or is a share run's."""

@@ -60,6 +60,8 @@ class Task:
     template_inputs: TemplateInputs | None = None
     identity: int = 0
     """A 64-bit hash that repeats of the task share. The ledger records it when the task is trained on."""
+    row: int | None = None
+    """The number of its row, as in `origin`. None for a task that was generated."""
 
 
 class Source(Protocol):
@@ -69,6 +71,8 @@ class Source(Protocol):
     """A hash that changes whenever the tasks do."""
     held_out: list[Task]
     """The tasks for evaluation. No prompt among them is ever in the stream."""
+    held_out_from: int | None
+    """From how many rows `held_out` was chosen; None if its tasks were generated."""
     listed: Iterable[Task]
     """The tasks to check before launch: all of a file's, or a sample of a generator's.
 

@@ -20,6 +20,7 @@ from ..planning.machine import Machine, Planner
 from ..policy.compute import Compute
 from ..policy.loading import build_policy, import_model, load_initial_weights, model_shape, quiet_libraries
 from ..policy.model import Policy
+from ..policy.shape import ModelShape
 from ..policy.tokenizer import load_tokenizer
 from ..policy.versions import Versions
 from ..ranks.backend import ShardedBackend
@@ -78,18 +79,8 @@ class TrainingContext:
         With a `coordinator`, the policy is sharded over that one's ranks. Otherwise `planner` fits it to the
         machine, by default as a trainer that has the machine to itself.
         """
-        tokenizer = load_tokenizer(shards.read(model.tokenizer), model.config)
         shape = model_shape(model)
-        date = datetime.date.fromisoformat(model.date)
-        prompts = Prompts(
-            tokenizer,
-            suite.settings.tasks,
-            shape.context,
-            suite.settings.sampling.max_tokens,
-            date,
-            suite.episode_runner.tools,
-            shape.vocabulary,
-        )
+        prompts = build_prompts(suite, model, shape, shards)
         prompts.check(suite.source.listed)
         lengths = [len(prompts.encode(task)) for task in itertools.islice(suite.source.listed, PROMPTS)]
         workload = Workload.of(suite.settings, shape, max([ASSUMED_PROMPT_TOKENS, *lengths]))
@@ -100,7 +91,8 @@ class TrainingContext:
             backend = SingleDevice(build_policy(model, device, plan=plan))
         else:
             backend = ShardedBackend(model, coordinator)
-        return cls(suite, backend, prompts, tokenizer, date, workload)
+        date = datetime.date.fromisoformat(model.date)
+        return cls(suite, backend, prompts, prompts.tokenizer, date, workload)
 
     @classmethod
     def for_inference(cls, suite: TaskSuite, run: Run, device: torch.device) -> Self:
@@ -199,6 +191,19 @@ class TrainingContext:
 
     def _first_prompts(self, count: int) -> list[list[int]]:
         return [self.prompts.encode(self.suite.source.at(position)) for position in range(count)]
+
+
+def build_prompts(suite: TaskSuite, model: ModelInfo, shape: ModelShape, shards: ShardStore) -> Prompts:
+    """Build the encoder of a suite's prompts for a model, without loading its weights."""
+    return Prompts(
+        load_tokenizer(shards.read(model.tokenizer), model.config),
+        suite.settings.tasks,
+        shape.context,
+        suite.settings.sampling.max_tokens,
+        datetime.date.fromisoformat(model.date),
+        suite.episode_runner.tools,
+        shape.vocabulary,
+    )
 
 
 def import_context(

@@ -13,6 +13,7 @@ from ...swarm.broadcast.store import Blob, MissingShard, ShardStore
 from ...swarm.wire import sha256
 from ..records import IDENTITY_BYTES, Batch, Commit, pack_ids
 from ..run.folder import Run
+from ..tasks.prompts import Prompts
 from ..tasks.sources.finite import FiniteSource
 from ..tasks.suite import TaskSuite
 from ..tasks.task import Task
@@ -23,7 +24,11 @@ if TYPE_CHECKING:  # It imports torch, which `amend` does without.
 
 def untrained_tasks(run: Run, context: "TrainingContext", until: int) -> list[Task]:
     """List the held-out tasks that no step up to `until` has trained on."""
-    held_out = context.suite.source.held_out
+    return untrained_among(run, context.suite.source.held_out, context.prompts, until)
+
+
+def untrained_among(run: Run, held_out: list[Task], prompts: Prompts, until: int) -> list[Task]:
+    """List those of `held_out` that no step up to `until` has trained on."""
     held_out_identities = {task.identity for task in held_out}
     trained_identities = set[int]()
     trained_prompts = set[bytes]()
@@ -38,7 +43,7 @@ def untrained_tasks(run: Run, context: "TrainingContext", until: int) -> list[Ta
     def was_in_a_batch(task: Task) -> bool:
         if not trained_prompts or not task.identity:  # Games that all open alike have no identity.
             return False
-        return sha256(pack_ids(context.prompts.encode(task))) in trained_prompts
+        return sha256(pack_ids(prompts.encode(task))) in trained_prompts
 
     return [task for task in held_out if task.identity not in trained_identities and not was_in_a_batch(task)]
 

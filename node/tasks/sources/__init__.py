@@ -9,6 +9,7 @@ Start at `loading.open_source`. A list of rows becomes a `FiniteSource`, and a `
 | `finite` | a source from a list of rows, shuffled for each pass |
 | `row_store` | checks rows once, and keeps them on disk |
 | `held_out` | chooses the held-out tasks of a list of rows |
+| `benchmark` | a source that is only evaluated on, with every row |
 | `generated` | a source from a generator, and its held-out tasks |
 | `games` | chooses the held-out games of an environment |
 | `arithmetic` | the generator "builtin:arithmetic" |

@@ -32,6 +32,7 @@ class FiniteSource(Source):
         self._table = TaskTable(store, store.columns, split)
         self.listed = self._table
         self.held_out = self._table.held_out
+        self.held_out_from = split.rows
         self.digest = derive(store.digest, split.digest)
         self.size = len(self._training_rows)
         self.holds_out_own_rows = bool(split.tasks) and not split.is_separate

@@ -82,6 +82,7 @@ class GeneratedSource(Source):
         self._table = TaskTable(sample, sample[0].columns, split)
         self.listed = self._table
         self.held_out = self._table.held_out
+        self.held_out_from = split.rows
         self.digest = derive(generator.digest, split.digest)
         self.size = None
 

@@ -46,6 +46,8 @@ class HeldOutSplit:
     """The digest of the source in `tasks.held_out`. Empty if the tasks come out of the training source."""
     listed: Iterable[Task] = ()
     """The tasks to check before launch, besides those of the training source."""
+    rows: int | None = None
+    """From how many rows `tasks` were chosen; None if they were generated."""
 
     @classmethod
     def from_training_rows(cls, store: RowStore, quota: Quota) -> Self:
@@ -59,13 +61,14 @@ class HeldOutSplit:
             )
         identities = store.hashes.identities(store.hashes.rows)[distinct]
         chosen = _choose_rows(distinct, identities, count)
-        return cls([store[index] for index in chosen], store.hashes.rows[chosen])
+        return cls([store[index] for index in chosen], store.hashes.rows[chosen], rows=len(store.hashes.rows))
 
     @classmethod
     def from_separate_rows(cls, store: RowStore, quota: Quota) -> Self:
         """Evaluate on the quota's worth of the rows in `tasks.held_out`, and train on none of them."""
         chosen = store.distinct_rows()[: quota.count]
-        return cls([store[index] for index in chosen], store.hashes.rows, store.digest, listed=store)
+        hashes = store.hashes.rows
+        return cls([store[index] for index in chosen], hashes, store.digest, listed=store, rows=len(hashes))
 
     @property
     def is_separate(self) -> bool:

@@ -25,6 +25,7 @@ from ..formats.hub import read_hub
 from ..formats.objects import read_generator, read_given
 from ..task import Source, Task
 from . import arithmetic
+from .benchmark import Benchmark
 from .finite import FiniteSource
 from .generated import GeneratedSource, TaskGenerator, generate_held_out
 from .generator_process import TaskGeneratorProcess
@@ -51,6 +52,8 @@ class Mix(Source):
         sizes = [part.size for part in parts.values()]
         self.size = None if None in sizes else sum(filter(None, sizes))
         self.held_out = [_with_source(name, task) for name, part in parts.items() for task in part.held_out]
+        row_counts = [part.held_out_from for part in parts.values()]
+        self.held_out_from = None if None in row_counts else sum(filter(None, row_counts))
         self.listed = self
 
     def __iter__(self) -> Iterator[Task]:
@@ -80,6 +83,23 @@ def open_source(settings: Settings, loader: CodeLoader) -> Mix:
         mix = Mix(_open_sources(settings, loader, process), process.close)
         stack.pop_all()
     return mix
+
+
+def open_benchmark(settings: Settings, loader: CodeLoader, limit: int | None) -> Mix:
+    """Open the only source of `settings` for evaluation alone: every row, or the first `limit` tasks."""
+    [part] = settings.tasks.sources_by_name.values()
+    mapping = ColumnMapping(part)
+    with ExitStack() as stack:
+        process = stack.enter_context(closing(TaskGeneratorProcess(settings.episodes.timeout)))
+        data = _open_data(part.source, part.source_options, mapping, loader, process, "--tasks")
+        if isinstance(data, RowStore):
+            benchmark = Benchmark.of_rows(data, limit)
+        else:
+            quota = Quota.of(limit or settings.eval.tasks or None)
+            split = generate_held_out(data, mapping, quota, part.difficulty, is_separate=True)
+            benchmark = Benchmark.of_generated(split)
+        stack.pop_all()
+    return Mix({part.name: benchmark}, process.close)
 
 
 def _open_sources(settings: Settings, loader: CodeLoader, process: TaskGeneratorProcess) -> dict[str, Source]:
@@ -116,7 +136,7 @@ def _open_with_split(
         )
     if part.held_out != part.source and (part.held_out or "").startswith(_SOURCES_WITH_AGENTS):
         raise NodeError(f"tasks.held_out can be {part.held_out} only if tasks.source is too.")
-    training = _open_data(part.source, options, mapping, loader, process, "source")
+    training = _open_data(part.source, options, mapping, loader, process, "tasks.source")
     if isinstance(training, RowStore) and part.difficulty:
         raise NodeError(
             f"{training.name} is a fixed list of tasks, and difficulty is for a source that makes them: "
@@ -131,7 +151,7 @@ def _open_with_split(
     if part.held_out == part.source:  # It inherits the levels, and every option but the split.
         levels = part.difficulty
         held_out_options = {key: value for key, value in options.items() if key != "split"} | held_out_options
-    held_out = _open_data(part.held_out, held_out_options, mapping, loader, process, "held_out")
+    held_out = _open_data(part.held_out, held_out_options, mapping, loader, process, "tasks.held_out")
     if isinstance(held_out, RowStore):
         return training, HeldOutSplit.from_separate_rows(held_out, quota)
     return training, generate_held_out(held_out, mapping, quota, levels, is_separate=True)
@@ -145,8 +165,8 @@ def _open_data(
     process: TaskGeneratorProcess,
     setting: str,
 ) -> RowStore | TaskGenerator:
-    """Open the rows or the generator that `name` stands for. `setting` is "source" or "held_out"."""
-    splits = ("train",) if setting == "source" else ("test", "validation")
+    """Open the rows or the generator that `name` stands for. `setting` is where the user named it."""
+    splits = ("train",) if setting == "tasks.source" else ("test", "validation")
     is_given = name in loader.given
     is_code = callable(loader.given[name]) if is_given else name.rpartition(":")[0].endswith(".py")
     if is_code:
@@ -176,7 +196,7 @@ def _open_data(
     path = locate(name, loader.folder)
     if (":" in name and not path.exists()) or path.suffix == ".py":
         raise NodeError(
-            f'tasks.{setting}: "{name}" is not a file of tasks, nor "hf:NAME", "gym:NAME", '
+            f'{setting}: "{name}" is not a file of tasks, nor "hf:NAME", "gym:NAME", '
             f'"textarena:ID", "openenv:URL", "verifiers:ID", "FILE.py:FUNCTION" or "{arithmetic.NAME}".'
         )
     return RowStore(path.name, read_file(path, options, mapping), mapping)

@@ -67,7 +67,8 @@ class RowStore:
         end = self._offsets[index + 1]
         number, prompt, columns, inputs = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         identity = self.hashes.identity(self.hashes.rows[index])
-        return Task(f"{self.name}, row {number}", prompt, columns, template_inputs=inputs, identity=identity)
+        origin = f"{self.name}, row {number}"
+        return Task(origin, prompt, columns, template_inputs=inputs, identity=identity, row=number)
 
     def __iter__(self) -> Iterator[Task]:
         return map(self.__getitem__, range(len(self.hashes.rows)))

@@ -1,0 +1,110 @@
+"""The settings for scoring a whole benchmark: a run file's, with the benchmark as its only source."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+from ..errors import NodeError
+from .paths import locate
+from .run_config import RunConfig
+from .settings import GIVEN_PREFIX, CommonTaskSettings, SourceSettings, TaskSettings, read_tables
+
+_GIVEN_BENCHMARK = f"{GIVEN_PREFIX}benchmark"
+
+
+def evaluation_config(run: RunConfig | str | os.PathLike[str], tasks: Any) -> tuple[RunConfig, bool]:
+    """Return the settings of an evaluation, and whether their source is a benchmark, to be scored whole.
+
+    `tasks` is a source's name, a path from the working folder, data, or None for the held-out tasks. A run
+    file needs no source then. If it has none, its `tasks.held_out` is the default benchmark.
+    """
+    if isinstance(run, RunConfig):
+        config = run
+    else:
+        table = read_tables(locate(os.fspath(run))).get("tasks", {})
+        has_no_source = isinstance(table, dict) and not table.keys() & {"source", "mix"}
+        if has_no_source and (tasks is not None or "held_out" in table):
+            return _without_training_source(run, table, tasks), True
+        config = RunConfig(run)
+    if tasks is None:
+        return config, False
+    name = _source_name(tasks)
+    source, options = _find_source(config, name)
+    return _with_only_source(config, source, name, options, tasks), True
+
+
+def _without_training_source(file: str | os.PathLike[str], table: dict[str, Any], tasks: Any) -> RunConfig:
+    """Read a run file that is for evaluation alone, so that all its options are the benchmark's."""
+    name = table["held_out"] if tasks is None else _source_name(tasks)
+    config = RunConfig(file, tasks={"held_out": name, "source": name})
+    [source] = config.settings.tasks.sources_by_name.values()
+    return _with_only_source(config, source, name, source.source_options | _held_out_options(source), tasks)
+
+
+def _source_name(tasks: Any) -> str:
+    """Name `tasks` as a run file would, with an absolute path for a file."""
+    if not isinstance(tasks, str | os.PathLike):
+        return _GIVEN_BENCHMARK
+    if not (name := os.fspath(tasks)):
+        raise NodeError("--tasks is empty. Name a file of tasks, or leave it out for the held-out tasks.")
+    return _anchored(name, Path.cwd())
+
+
+def _anchored(name: str, folder: Path) -> str:
+    """Make a file's path or "FILE.py:NAME" absolute. Any other source, such as "hf:NAME", stays as it is."""
+    path = locate(name, folder)
+    is_path = ":" not in name or ".py:" in name or os.path.exists(path)  # noqa: PTH110 (it never raises)
+    return os.path.abspath(path) if is_path else name  # noqa: PTH100 (a link keeps its name and suffix)
+
+
+def _find_source(config: RunConfig, name: str) -> tuple[SourceSettings, dict[str, Any]]:
+    """Return the source whose settings apply to the benchmark `name`, and the options to read it with."""
+    settings = config.settings
+    sources = list(settings.tasks.sources_by_name.values())
+    for source in sources:
+        options = None
+        if _anchored(source.source, config.folder) == name:
+            options = {key: value for key, value in source.source_options.items() if key != "split"}
+        if source.held_out and _anchored(source.held_out, config.folder) == name:
+            options = (options or {}) | _held_out_options(source)
+        if options is not None:
+            return source, options
+    if not settings.tasks.mix:
+        return sources[0].model_copy(update={"difficulty": None}), {}
+    if any(reward.sources for reward in settings.rewards):
+        raise NodeError(
+            f"The run file's rewards differ by source, and {name} is none of its sources. "
+            "Write a run file for this benchmark, with [model] and the [[rewards]] that score it."
+        )
+    common = {field: getattr(settings.tasks, field) for field in CommonTaskSettings.model_fields}
+    return sources[0].model_copy(update=common), {}
+
+
+def _held_out_options(source: SourceSettings) -> dict[str, Any]:
+    options = source.options.get("held_out", {})
+    if not isinstance(options, dict):
+        raise NodeError("tasks.options.held_out must be a table of options. Fix it, or remove it.")
+    return options
+
+
+def _with_only_source(
+    config: RunConfig, source: SourceSettings, name: str, options: dict[str, Any], tasks: Any
+) -> RunConfig:
+    """Return a copy of `config` that reads `name`, and prompts and rewards its tasks as those of `source`."""
+    if source.environment and "environment" in source.options:
+        options = options | {"environment": source.options["environment"]}
+    common = {field: getattr(source, field) for field in CommonTaskSettings.model_fields}
+    task_settings = TaskSettings(**common).model_copy(
+        update={"source": name, "held_out": None, "options": options}
+    )
+    rewards = tuple(
+        reward.model_copy(update={"sources": ()})
+        for reward in config.settings.rewards
+        if reward.applies_to(source.name)
+    )
+    benchmark = copy.copy(config)
+    benchmark.settings = config.settings.model_copy(update={"tasks": task_settings, "rewards": rewards})
+    if name == _GIVEN_BENCHMARK:
+        benchmark.given = config.given | {name: tasks}
+    return benchmark
