@@ -10,7 +10,7 @@ from rollswarm.node.inference.packing import Packer
 from rollswarm.node.optim.gradient import MicroBatchConfig, compute_gradient
 from rollswarm.node.planning.footprint import Workload
 from rollswarm.node.policy.compute import enable_determinism
-from rollswarm.node.run.resources import format_amount
+from rollswarm.node.run.resources import format_size
 
 _MOST_GROWTH = 2.3
 _LAYERS = 4
@@ -52,7 +52,7 @@ def _measure(bench, model, work):
     middle = max(bench.sizes.long_tokens, 2 * _LEAST_TOKENS)
     peaks = {length: peak_at(length) for length in (middle // 2, middle, 2 * middle)}
     factors = [longer / shorter for shorter, longer in itertools.pairwise(peaks.values())]
-    sizes = ", ".join(f"{format_amount(size)} at {length:,}" for length, size in peaks.items())
+    sizes = ", ".join(f"{format_size(size)} at {length:,}" for length, size in peaks.items())
     measured = f"{model}: {sizes} tokens; {' and '.join(f'{factor:.2f}' for factor in factors)} times"
     require(max(factors) <= _MOST_GROWTH, f"a doubling takes over {_MOST_GROWTH} times as much", measured)
     return measured

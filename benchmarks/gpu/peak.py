@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.gpu.outcome import Skipped, require
-from rollswarm.node.run.resources import format_amount
+from rollswarm.node.run.resources import format_size
 
 _MOST_OVER_ESTIMATE = 1.1
 _WORKSPACE_BYTES = 64 << 20
@@ -62,8 +62,8 @@ def measure_peak(device):
 def compare_with_estimate(peak, footprint):
     """Describe a peak beside its estimate. Fail if the estimate is too low, since then a plan may not fit."""
     measured = (
-        f"{format_amount(peak.allocated)} at the peak ({format_amount(peak.reserved)} reserved), "
-        f"{peak.allocated / footprint.device:.2f} times the estimate of {format_amount(footprint.device)}"
+        f"{format_size(peak.allocated)} at the peak ({format_size(peak.reserved)} reserved), "
+        f"{peak.allocated / footprint.device:.2f} times the estimate of {format_size(footprint.device)}"
     )
     require(peak.allocated >= footprint.weights / 2, "the measurement misses the weights", measured)
     most = _MOST_OVER_ESTIMATE * footprint.device + _WORKSPACE_BYTES

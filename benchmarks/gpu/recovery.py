@@ -16,7 +16,7 @@ from rollswarm.node.inference import engine, packing
 from rollswarm.node.optim.gradient import MicroBatchConfig, compute_gradient
 from rollswarm.node.policy.compute import enable_determinism
 from rollswarm.node.policy.memory import CUDA_CONTEXT, is_out_of_memory, limit_gpu_memory
-from rollswarm.node.run.resources import format_amount
+from rollswarm.node.run.resources import format_size
 from rollswarm.verify import Tolerance
 
 _MOST_GROUPS = 8
@@ -82,5 +82,5 @@ def _leaving(device, room, module):
 
 
 def _describe(errors, room):
-    require(errors, f"memory did not run out with {format_amount(room)} of room, so nothing was tested")
-    return f"recovered from {len(errors)} error(s) with {format_amount(room)} of room"
+    require(errors, f"memory did not run out with {format_size(room)} of room, so nothing was tested")
+    return f"recovered from {len(errors)} error(s) with {format_size(room)} of room"

@@ -32,7 +32,7 @@ from rollswarm.node.errors import NodeError, describe_error
 from rollswarm.node.policy.compute import Compute, default_threads, device_name, enable_determinism
 from rollswarm.node.policy.loading import go_offline
 from rollswarm.node.policy.memory import gpu_memory
-from rollswarm.node.run.resources import format_amount
+from rollswarm.node.run.resources import format_size
 
 _EXACT = (Weights.FLOAT32, Weights.COMPACT)
 _WORKERS = (*_EXACT, Weights.FLOAT16)
@@ -127,7 +127,7 @@ def _prepare(options):
 def _heading(device):
     name = device_name(device)
     if memory := gpu_memory(device):
-        name += f", {format_amount(memory)}"
+        name += f", {format_size(memory)}"
     versions = [f"Python {platform.python_version()}"]
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):

@@ -18,7 +18,7 @@ from kit.models import save_tiny_model
 from kit.nodes import Nodes, disk_used, metrics
 from kit.runs import write_run
 from rollswarm.node.recipe import Sampling, Training
-from rollswarm.node.run.resources import format_amount
+from rollswarm.node.run.resources import format_size
 
 WINDOW, STRIDE = 50, 10
 STATEMENT = re.compile(r"will store up to ([0-9.]+ [kMGT]B)")
@@ -47,7 +47,7 @@ def main():
                     family[step] = sum(member.memory_info().rss for member in trainer.survivors())
                     disk[step] = disk_used(home)
                 if step % 100 == 0:
-                    print(f"step {step}: {format_amount(alone[step])} of memory", flush=True)
+                    print(f"step {step}: {format_size(alone[step])} of memory", flush=True)
         output = trainer.ends()
         disk[steps] = disk_used(home)
 
@@ -58,9 +58,9 @@ def main():
             median(size for step, size in series.items() if last - WINDOW <= step <= last)
             for last in quarters
         ]
-        row(f"memory: {name}", *map(format_amount, sizes), f"{sizes[-1] / sizes[0] - 1:+.1%}")
+        row(f"memory: {name}", *map(format_size, sizes), f"{sizes[-1] / sizes[0] - 1:+.1%}")
     most = [max(size for step, size in disk.items() if step <= last) for last in quarters]
-    row("disk, at most", *map(format_amount, most), "")
+    row("disk, at most", *map(format_size, most), "")
     print(f"It stated: {', then '.join(STATEMENT.findall(output)) or 'nothing'}")
 
 

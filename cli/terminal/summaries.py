@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...node.report.activity import Activity
-from ...node.report.format import format_size
+from ...node.run.resources import format_size
 from ..options import Steps
 from .views import about_block, peers_table, plain
 

@@ -21,10 +21,10 @@ from ...node.report.format import (
     describe_step,
     format_duration,
     format_seconds,
-    format_size,
     printable,
 )
 from ...node.report.status import PeerStatus, Status, Step
+from ...node.run.resources import format_size
 from ...node.run.state import BY_THE_OWNER, ROLLED_BACK_TO
 from ...swarm.identity import short_id
 from ..options import Steps

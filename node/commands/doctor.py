@@ -29,7 +29,7 @@ from ..policy.memory import gpu_memory
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
-from ..run.resources import format_amount, free_disk, total_memory
+from ..run.resources import format_size, free_disk, total_memory
 
 _REACHABILITY_TEXT = {
     Mode.DIRECT: "other peers can connect to this machine",
@@ -77,7 +77,7 @@ async def diagnose(
     local = [
         await compute(_check_device, compute),
         _check_engine(compute.device, options),
-        Diagnosis("memory", "ok", format_amount(total_memory())),
+        Diagnosis("memory", "ok", format_size(total_memory())),
         _check_disk(home),
     ]
     if invite is None:
@@ -103,7 +103,7 @@ def _check_device(compute: Compute) -> Diagnosis:
             raise RuntimeError("a test matrix product was wrong")
     except RuntimeError as error:
         return Diagnosis("device", "problem", f"{name}: {error}. Fix its driver, or use --device cpu.")
-    detail = f"{compute.threads} of {available_cores()} cores" if memory is None else format_amount(memory)
+    detail = f"{compute.threads} of {available_cores()} cores" if memory is None else format_size(memory)
     return Diagnosis("device", "ok", f"{name}, {detail}")
 
 
@@ -127,7 +127,7 @@ def _check_disk(home: Path) -> Diagnosis:
     try:
         existing = next(path for path in (home, *home.absolute().parents) if path.exists())
         with tempfile.TemporaryFile(dir=existing):
-            return Diagnosis("disk", "ok", f"{format_amount(free_disk(home))} free for {home}")
+            return Diagnosis("disk", "ok", f"{format_size(free_disk(home))} free for {home}")
     except OSError as error:
         return Diagnosis(
             "disk", "problem", f"{home} cannot be written: {error.strerror}. Name another --home."

@@ -34,7 +34,7 @@ from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
 from ..run.releases import require_known_settings
-from ..run.resources import ResourceLimits, format_amount
+from ..run.resources import ResourceLimits, format_size
 from ..tasks.suite import TaskSuite
 from ..training.context import TrainingContext, import_context
 from .estimate import require_new_run_fits
@@ -212,9 +212,9 @@ def open_chain(
         recipe = _with_name_of(creator_run, recipe)
     memory = LeastNeed(machine.limited, context.policy.shape, context.workload).sizes.device
     activity.note(
-        f"Training {model.name} takes over {format_amount(memory)} of memory. Other learners' models, which "
+        f"Training {model.name} takes over {format_size(memory)} of memory. Other learners' models, which "
         "it loads to verify their groups, take at most "
-        f"{format_amount(2 * recipe.share.hold_bytes(model.total_bytes))} more."
+        f"{format_size(2 * recipe.share.hold_bytes(model.total_bytes))} more."
     )
     swarm = creator_run.id if creator_run else None
     builtin_config = None if creator_run else encode_builtin_config(suite.settings)

@@ -19,7 +19,7 @@ from ..peer.resources import ADDRESS_NOTICE, resource_limits
 from ..policy.compute import Compute
 from ..report.activity import Activity
 from ..run.invite import Invite
-from ..run.resources import LEDGER_DISK, format_amount
+from ..run.resources import LEDGER_DISK, format_size
 
 _ADDRESSES_SHOWN = 2
 _IDLE_REPORT_SECONDS = 5.0
@@ -56,7 +56,7 @@ async def _follow_ledger(opened: OpenNode, connection: Connection, relay: Relay)
     def check_disk() -> None:
         if folder.size() > disk_limit:
             raise NodeError(
-                f"{folder.path} has outgrown {format_amount(disk_limit)}. Allow more with --max-disk."
+                f"{folder.path} has outgrown {format_size(disk_limit)}. Allow more with --max-disk."
             )
 
     run = await connection.open_run(folder)
@@ -75,7 +75,7 @@ async def _follow_ledger(opened: OpenNode, connection: Connection, relay: Relay)
 async def _report_traffic(connection: Connection, relay: Relay) -> None:
     while True:
         peers = len(connection.discovery.neighbours)
-        carried = format_amount(relay.carried)
+        carried = format_size(relay.carried)
         connection.activity.doing(f"relaying: {peers} peers, {relay.circuits} circuits, {carried} carried")
         await asyncio.sleep(_BUSY_REPORT_SECONDS if relay.carried else _IDLE_REPORT_SECONDS)
 

@@ -26,7 +26,7 @@ from ..report.activity import Activity
 from ..run.folder import LOG_DISK, Run
 from ..run.invite import Invite
 from ..run.releases import require_known_settings
-from ..run.resources import format_amount
+from ..run.resources import format_size
 from ..tasks.suite import TaskSuite
 from ..trainer.startup import take_later_commits
 from ..trainer.trainer import Trainer
@@ -144,12 +144,12 @@ def _check_and_report_resources(run: Run, machine: Machine, options: Options, ac
     memory = need.sizes.device
     if caps.disk is not None and least_disk > caps.disk:
         raise NodeError(
-            f"A trainer takes at least {format_amount(least_disk)} of disk, and --max-disk allows "
-            f"{format_amount(caps.disk)}."
+            f"A trainer takes at least {format_size(least_disk)} of disk, and --max-disk allows "
+            f"{format_size(caps.disk)}."
         )
     activity.note(
-        f"The model is {model.name}: {format_amount(model.weights.size)}. A trainer takes "
-        f"{format_amount(least_disk)} of disk and more with each step, and over {format_amount(memory)} of "
+        f"The model is {model.name}: {format_size(model.weights.size)}. A trainer takes "
+        f"{format_size(least_disk)} of disk and more with each step, and over {format_size(memory)} of "
         f"memory. {ADDRESS_NOTICE}"
     )
     if options.coordinator is None and not need.fits:

@@ -26,7 +26,7 @@ from ..records import Group, Offer
 from ..report.live import LEARNER_STATUS, LearnerStatus
 from ..run.manifest import Manifest
 from ..run.protocol import ManifestRequest, fetch_manifest
-from ..run.resources import ResourceLimits, format_amount
+from ..run.resources import ResourceLimits, format_size
 from ..run.routes import is_near
 from .offers import MAX_OFFERS, OFFERS, OffersRequest
 from .replicas import SenderLedger, SenderReplica
@@ -309,9 +309,9 @@ class OfferExchange:
         if size <= room and self._evict_idlest(self._replicas):
             raise SwarmError("an idle replica is being dropped to make room for it")
         raise _NoRoom(
-            f"The model of {short_id(peer)} takes {format_amount(size)}, and this learner holds "
-            f"{len(self._replicas)} of at most {MAX_REPLICAS} others, in {format_amount(held)} of "
-            f"{format_amount(room)}."
+            f"The model of {short_id(peer)} takes {format_size(size)}, and this learner holds "
+            f"{len(self._replicas)} of at most {MAX_REPLICAS} others, in {format_size(held)} of "
+            f"{format_size(room)}."
         )
 
     async def _release(self, peer: str) -> None:

@@ -11,8 +11,9 @@ from statistics import fmean
 from ...swarm.identity import short_id
 from ..records import FAILED_ENDINGS, Contribution, DiscardReason, Ending
 from ..report.activity import Phase
-from ..report.format import format_duration, format_size
+from ..report.format import format_duration
 from ..report.live import Disk, LiveReports
+from ..run.resources import format_size
 from .moment import RunMoment, recent_steps, seconds_per_step, seconds_waited
 from .peers import CHEATING_REASONS, late_workers, newly_credited_workers
 from .schema import Alert, Health

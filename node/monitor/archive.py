@@ -16,9 +16,10 @@ from ...swarm.wire import MIB
 from ..errors import NodeError
 from ..records import BanEvidence, Batch, Commit, CommitKind
 from ..report.detokenize import Detokenizer
-from ..report.format import format_size
 from ..run.episode_errors import EpisodeErrorStore
+from ..run.extra_columns import read_extra_columns
 from ..run.folder import Run
+from ..run.resources import format_size
 from ..run.state import BY_THE_OWNER
 from .eval_history import build_held_out
 from .group_search import GroupMatcher, GroupSearch, sort_groups
@@ -113,7 +114,7 @@ class Archive:
     async def transcript(self, step: int, index: int, *, private: bool = False) -> Transcript:
         """Return one group of a step in full. Raises Unavailable if it does not exist or cannot be read.
 
-        `private=True` adds the errors that ended its episodes, which the public view must not show.
+        `private=True` adds what the public view must not show: episodes' errors, and `log_extra`'s columns.
         """
         deadline = time.monotonic() + FETCH_TIMEOUT
         commit = await self._in_thread(self._commit_with_batch, step)
@@ -124,7 +125,8 @@ class Archive:
             transcriber = replace(self._make_transcriber(commit, detokenizer), errors=errors)
             for group in batch.groups:
                 if group.slot.index == index and is_displayable(group):
-                    return transcriber.transcribe_group(group)
+                    [columns] = read_extra_columns(self._run, step, [group]) if private else [{}]
+                    return replace(transcriber, extra_columns=columns).transcribe_group(group)
             raise Unavailable(f"Step {step} has no group {index}.")
 
         return await self._read_batch(commit, transcribe, deadline)

@@ -21,7 +21,7 @@ from ..run.resources import (
     ResourceEstimate,
     ResourceLimits,
     daily_traffic,
-    format_amount,
+    format_size,
 )
 from .options import Options
 
@@ -96,16 +96,16 @@ class WorkerResources:
         disk = min(estimate.disk, caps.disk or estimate.disk)
         upload = "about as much"
         if caps.upload is not None:
-            upload = f"at most {format_amount(_SECONDS_PER_DAY * caps.upload)}"
-        size = format_amount(estimate.model)
+            upload = f"at most {format_size(_SECONDS_PER_DAY * caps.upload)}"
+        size = format_size(estimate.model)
         if estimate.adapter:
-            size += f" and an adapter of {format_amount(estimate.adapter)}"
-        memory = format_amount(self.most_memory)
+            size += f" and an adapter of {format_size(estimate.adapter)}"
+        memory = format_size(self.most_memory)
         memory += " of GPU memory" if self.machine.kind == "cuda" else " more memory"
-        download = format_amount(daily_traffic(self.run))
+        download = format_size(daily_traffic(self.run))
         return [
             f"The model is {model.name}: {size}, from this machine's cache or from peers.",
-            f"It may take up to {memory} and {format_amount(disk)} of disk.",
+            f"It may take up to {memory} and {format_size(disk)} of disk.",
             f"Each day it downloads about {download}, and uploads {upload} to peers.",
         ]
 

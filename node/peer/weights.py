@@ -15,7 +15,7 @@ from ..policy.compute import Compute
 from ..policy.loading import import_from_hub_cache
 from ..policy.versions import Versions
 from ..run.manifest import Probe
-from ..run.resources import ResourceEstimate, format_amount
+from ..run.resources import ResourceEstimate, format_size
 from ..run.routes import Route, is_near, patches_between
 from .connection import RETRY_SECONDS
 from .node import Node
@@ -314,6 +314,6 @@ class Weights:
         used = run.shards.trim(budget, keep, preferred)
         if used is not None and used > budget and self._max_disk is not None:
             raise NodeError(
-                f"The run needs {format_amount(used - budget)} more disk than --max-disk allows. Raise that, "
+                f"The run needs {format_size(used - budget)} more disk than --max-disk allows. Raise that, "
                 "or clear other runs out of this node's folder."
             )

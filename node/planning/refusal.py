@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..policy.shape import ModelShape
 from ..recipe import Lora
-from ..run.resources import format_amount
+from ..run.resources import format_size
 from .footprint import Workload
 from .machine import Machine
 
@@ -55,11 +55,9 @@ class LeastNeed:
         need, host_need = self.sizes
         if need > machine.capacity:
             memory = "GPU memory" if machine.kind == "cuda" else "memory"
-            sizes = (
-                f"{format_amount(need)} of {memory}, and {machine.limit} {format_amount(machine.capacity)}"
-            )
+            sizes = f"{format_size(need)} of {memory}, and {machine.limit} {format_size(machine.capacity)}"
         else:
-            sizes = f"{format_amount(host_need)} of host memory, and there is {format_amount(machine.host)}"
+            sizes = f"{format_size(host_need)} of host memory, and there is {format_size(machine.host)}"
         if self.trainers != 1:
             return f"The run takes at least {sizes}."
         with_workers = {0: "", 1: " with a local worker"}.get(

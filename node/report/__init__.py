@@ -12,13 +12,14 @@ Start with `status`, which is a run as its ledger shows it, and `activity`, whic
 | `peer_names` | the last known name of each peer, for dashboards |
 | `metrics` | computes a step's metrics, and writes metrics.jsonl |
 | `activity` | what this node is doing, and its messages for the user |
+| `about` | quotes a run's name and description for the terminal |
 | `notices` | what is blocking a trainer, for `rollswarm status` |
 | `live` | what trainers and learners report about themselves and their workers |
 | `estimate_result` | the result of `rollswarm estimate` |
 | `check_result` | the result of `rollswarm check` |
 | `eval_result` | the result of `rollswarm eval` |
 | `intervals` | the confidence intervals of its scores and paired changes |
-| `format` | formats steps, sizes and tables as text |
+| `format` | formats steps, durations and tables as text |
 | `table_file` | writes rows as JSONL or Parquet |
 | `detokenize` | turns token ids into text, without transformers |
 """

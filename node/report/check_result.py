@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import Any
 
-from .format import align_columns, format_size, printable
+from ..run.resources import format_size
+from .format import align_columns, printable
 
 _PROMPT_WIDTH = 400
 _COMPLETION_WIDTH = 100

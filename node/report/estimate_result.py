@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..run.resources import format_amount
+from ..run.resources import format_size
 from .format import align_columns, printable
 
 _ROWS = {
@@ -57,9 +57,7 @@ class EstimateResult:
         table = [["", *(role.role for role in self.roles)]]
         for field, label in _ROWS.items():
             sizes = [getattr(role, field) for role in self.roles]
-            table.append(
-                [label, *("does not fit" if size is None else format_amount(size) for size in sizes)]
-            )
+            table.append([label, *("does not fit" if size is None else format_size(size) for size in sizes)])
         verdict = self.shortfall or f"It fits{', with ' if self.choices else ''}{' and '.join(self.choices)}."
         return "\n".join(
             [

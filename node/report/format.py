@@ -1,8 +1,9 @@
-"""Formatting steps, sizes and tables as plain text, for a terminal or a notebook."""
+"""Formatting steps, durations and tables as plain text, for a terminal or a notebook."""
 
 from collections.abc import Mapping
 
 from ..records import FAILED_ENDINGS
+from ..run.resources import format_size
 from .sources import SourceStatus
 from .status import Status, Step, StepTiming
 
@@ -10,15 +11,6 @@ from .status import Status, Step, StepTiming
 def printable(text: str) -> str:
     """Escape what a terminal would act on instead of showing: control codes, line breaks, direction marks."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
-def format_size(count: float) -> str:
-    """Format a number of bytes to three significant digits, as in "5.79 MB"."""
-    for unit in ("B", "kB", "MB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} GB"
 
 
 def format_duration(seconds: float) -> str:
@@ -83,6 +75,8 @@ def _describe_training(step: Step) -> list[str]:
     parts = ["base model"] if step.step == 0 else []
     if "reward" in metrics:
         parts.append(f"reward {metrics['reward']:.2f}")
+    if "kl" in metrics:
+        parts.append(f"KL {metrics['kl']:.2g}")
     if step.rolled_back_to is not None:
         parts.append(f"the owner rolled back to the weights of step {step.rolled_back_to}")
         parts.append(f"patch {format_size(step.patch_bytes)}")

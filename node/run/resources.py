@@ -93,14 +93,14 @@ class ResourceEstimate:
     def disk_shortfall(self, limits: ResourceLimits, folder: Path, to_download: int) -> str:
         """Return a message if the run cannot fit on disk, or else an empty string."""
         if limits.disk is not None and self.least_disk > limits.disk:
-            least = format_amount(self.least_disk)
-            most = format_amount(limits.disk)
+            least = format_size(self.least_disk)
+            most = format_size(limits.disk)
             return f"The run takes at least {least} of disk, and --max-disk allows {most}."
         free = free_disk(folder)
         if to_download > free:
             return (
-                f"The run's model takes {format_amount(to_download)} of disk, and {folder} has "
-                f"{format_amount(free)} free. Make room, or name another --home."
+                f"The run's model takes {format_size(to_download)} of disk, and {folder} has "
+                f"{format_size(free)} free. Make room, or name another --home."
             )
         return ""
 
@@ -135,12 +135,13 @@ def free_disk(folder: Path) -> int:
     return shutil.disk_usage(existing).free
 
 
-def format_amount(size: float) -> str:
-    """Format a number of bytes with one decimal, as in "1.5 GB"."""
-    for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")):
-        if size >= unit:
-            return f"{size / unit:.1f} {name}"
-    return f"{size / 1e3:.1f} kB"
+def format_size(size: float) -> str:
+    """Format a number of bytes to three significant digits, as in "5.79 MB"."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} PB"
 
 
 def parse_amount(text: str) -> int:

@@ -12,7 +12,7 @@ from ..rollouts.leases import MAX_ANSWER_AGE
 from ..run.evals import best_step
 from ..run.extra_columns import ExtraColumnStore
 from ..run.folder import Folder, Run
-from ..run.resources import ResourceEstimate, format_amount
+from ..run.resources import ResourceEstimate, format_size
 from ..run.routes import oldest_replayed_version
 
 CAPPED_CHECKPOINT_GAP = MAX_ANSWER_AGE // 2
@@ -72,7 +72,7 @@ class Pruner:
         freed = self._drop_orphaned_shards(kept)
         if freed is not None and excess > freed:
             raise NodeError(
-                f"This trainer needs {format_amount(excess - freed)} more disk than --max-disk allows. Raise "
+                f"This trainer needs {format_size(excess - freed)} more disk than --max-disk allows. Raise "
                 "that, or have the owner lower training.checkpoint_every and training.snapshot_every."
             )
 

@@ -16,7 +16,7 @@ from ..records import Commit, CommitKind
 from ..records.groups import SMALLEST_SAVING
 from ..report.activity import Activity
 from ..run.folder import LOG_DISK, Folder, Run
-from ..run.resources import ResourceEstimate, format_amount, free_disk
+from ..run.resources import ResourceEstimate, format_size, free_disk
 
 MEASURED_STEPS = 10
 """After so many steps at the full learning rate, their patches replace the estimate."""
@@ -221,16 +221,16 @@ class StorageForecast:
         state = self._run.state
         training = state.recipe.training
         opening = f"Corrected at step {max(state.step, 0)}: the run" if is_correction else "The run"
-        text = f"{opening} will store up to {format_amount(total)} in {path} by step {training.steps:,}"
+        text = f"{opening} will store up to {format_size(total)} in {path} by step {training.steps:,}"
         if any(path.glob(_LOCAL_WORKERS)):
             text += ", with its local workers"
         if is_capped:
             text += ". This node drops its oldest patches and rollouts to stay within --max-disk."
         else:
             text += (
-                f". It keeps every patch (up to {format_amount(size.patch)} a step), two checkpoints of "
-                f"{format_amount(self._needs.checkpoint)}, and rollouts (up to "
-                f"{format_amount(size.rollouts)} a step)."
+                f". It keeps every patch (up to {format_size(size.patch)} a step), two checkpoints of "
+                f"{format_size(self._needs.checkpoint)}, and rollouts (up to "
+                f"{format_size(size.rollouts)} a step)."
             )
         if training.steps > training.keep_rollouts and not is_correction:
             text += (
@@ -241,16 +241,15 @@ class StorageForecast:
         if share is not None and not is_correction and self._cap is None:
             replicas = _DISK_PER_REPLICA_BYTE * share.hold_bytes(self._run.manifest.model.total_bytes)
             text += (
-                f" Copies of other learners' models may take {format_amount(replicas)} more: "
-                "see share.hold_gb."
+                f" Copies of other learners' models may take {format_size(replicas)} more: see share.hold_gb."
             )
         self._activity.note(text)
         free = free_disk(path)
         if total - held > free:
             cap = "a lower --max-disk" if is_capped else "--max-disk"
             self._activity.warn(
-                f"The disk may not hold that: {format_amount(total - held)} is still to come, and "
-                f"{format_amount(free)} is free. Make room, move the folder to a larger disk, lower "
+                f"The disk may not hold that: {format_size(total - held)} is still to come, and "
+                f"{format_size(free)} is free. Make room, move the folder to a larger disk, lower "
                 f"training.steps, or start again with {cap}, which drops the oldest patches and rollouts."
             )
 
@@ -286,7 +285,7 @@ def _evaluation_bytes(recipe: Recipe, steps: int) -> int:
 
 
 def _rounded_up(size: float) -> int:
-    """Round up to what `format_amount` shows: a tenth of its unit, which is at most a terabyte."""
+    """Round up to what `format_size` shows: a tenth of its unit, which is at most a terabyte."""
     unit_exponent = 3 * min(int(math.log10(size)) // 3, 4)
     tenth = 10 ** (unit_exponent - 1)
     return math.ceil(size / tenth) * tenth

@@ -30,7 +30,7 @@ from ..recipe import Numerics
 from ..rollouts.verification import tolerance_of
 from ..run.manifest import Probe
 from ..run.protocol import Profile
-from ..run.resources import LEDGER_DISK
+from ..run.resources import LEDGER_DISK, format_size
 from .generation import answer_leases
 from .lease_client import LeaseClient
 
@@ -299,5 +299,5 @@ def require_can_work(node: Node) -> None:
     files = [run.ledger.path] if node.folder is None else [run.ledger.path, node.folder.metrics]
     if sum(path.stat().st_size for path in files) > LEDGER_DISK - _LEDGER_SLACK:
         raise NodeError(
-            f"The run's ledger has outgrown the {LEDGER_DISK / 1e9:.1f} GB that a worker gives it."
+            f"The run's ledger has outgrown the {format_size(LEDGER_DISK)} that a worker gives it."
         )

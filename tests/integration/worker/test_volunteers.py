@@ -41,7 +41,7 @@ def test_the_doctor_and_join_tell_whether_a_run_fits_before_any_download(nodes, 
     doctor = nodes.run("doctor", invite, "--home", "home")
     assert re.search(r"! swarm +paused by the owner", doctor)
     joining = cramped.ends(78)
-    assert "--max-memory allows 800.0 MB" in joining and joining.count("The owner has paused the run") == 1
+    assert "--max-memory allows 800 MB" in joining and joining.count("The owner has paused the run") == 1
     for output in (doctor, joining):
         assert "in these words:\n  | Sums\n  |\n  | [red]Join\\x1b[2J us\n" in output
     assert not list(tmp_path.glob("cramped/runs/*/shards/*")) and not (tmp_path / "home").exists()

@@ -117,7 +117,7 @@ def test_local_workers_get_what_a_limit_on_the_trainer_leaves():
 def test_a_refusal_names_only_changes_that_would_fit():
     need = LeastNeed(card(16), shape_of("Qwen3-4B", False), LONG, workers=1)
     text = need.shortfall()
-    assert "the GPU has 16.0 GB" in text and "a [lora] section and --workers 0" in text
+    assert "the GPU has 16 GB" in text and "a [lora] section and --workers 0" in text
     assert "max_tokens" not in text and "other machines" not in text
     assert 0.6 < float(re.search(r"about ([\d.]+)B", text)[1]) < 1.7
 
@@ -133,7 +133,7 @@ def test_a_machine_names_the_limit_that_is_in_the_way():
         return LeastNeed(machine, shape_of("SmolLM2-135M", False), LONG, trainers=0, workers=1).shortfall()
 
     assert not shortfall(gpu_memory=1)
-    assert "--max-memory allows 1.0 GB" in shortfall(memory=GB)
+    assert "--max-memory allows 1 GB" in shortfall(memory=GB)
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def config_alone(tmp_path, monkeypatch):
 
 
 async def test_train_and_check_refuse_before_they_read_weights_or_tasks(config_alone, tmp_path):
-    refusal = r"A trainer .*takes at least .* this machine has 16\.0 GB.* a model of about"
+    refusal = r"A trainer .*takes at least .* this machine has 16 GB.* a model of about"
     with pytest.raises(NodeError, match=refusal):
         await train(
             read_settings(config_alone), tmp_path, tmp_path / "run", Options(device="cpu"), Activity()
@@ -158,7 +158,7 @@ async def test_train_and_check_refuse_before_they_read_weights_or_tasks(config_a
 def test_an_estimate_needs_only_the_config(config_alone, tmp_path):
     result = estimate_run(read_settings(config_alone), tmp_path, CPU, prompt_tokens=512)
     worker, trainer, both = result.roles
-    assert result.weights == 8_190_735_360 and "this machine has 16.0 GB" in str(result)
+    assert result.weights == 8_190_735_360 and "this machine has 16 GB" in str(result)
     assert 2 * result.weights == worker.first_download < worker.gpu_memory < 2.4 * result.weights
     assert trainer.cpu_memory > 18 * result.weights and trainer.disk > 24 * result.weights
     assert both.gpu_memory == worker.gpu_memory + trainer.gpu_memory
