@@ -127,7 +127,7 @@ def build_peers(moment: RunMoment, *, private: bool) -> Peers:
     rows = [build_row(peer) for peer in [*peers, *_peers_not_in_ledger(peers, live_reports)]]
     fallbacks = {reason: _UNKNOWN_EXPLANATION for peer in peers for reason in peer.rejected}
     explanations = OFFER_EXPLANATIONS if moment.learner else ANSWER_EXPLANATIONS
-    return Peers(peers=rows, reasons=fallbacks | explanations)
+    return Peers(peers=rows, reasons=fallbacks | explanations, left_out=live_reports.left_out)
 
 
 class PeerClassifier:

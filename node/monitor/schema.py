@@ -263,6 +263,8 @@ class Peers(Panel):
     peers: list[PeerRow]
     reasons: dict[str, str]
     """An explanation of each reason for not training on a group."""
+    left_out: int = 0
+    """The most connected workers that a trainer's report had no room for. `peers` may lack them."""
 
 
 class LearnerRow(Panel):
@@ -472,6 +474,8 @@ class Sample(Panel):
     reward: float | None
     scores: dict[str, float | None]
     """Each reward function's score, before weighting."""
+    extra_columns: dict[str, str] = {}
+    """What the rewards gave to `log_extra`, with JSON for what is not text. Empty in the public view."""
 
 
 class TurnRow(Panel):

@@ -7,6 +7,13 @@ const MINUTE = 60;
 const HOUR = 60 * MINUTE;
 const DAY = 24 * HOUR;
 
+// The significant digits of a score. Beyond the most, two scores may differ only by float32's rounding.
+const MIN_SCORE_DIGITS = 3;
+const MAX_SCORE_DIGITS = 6;
+const SCORE_ROUNDING_ERROR = 1e-12;
+/** From here on, a score needs no decimals. */
+const LARGE_SCORE = 100;
+
 const orMissing = (format) => (value) => (Number.isFinite(value) ? format(value) : MISSING);
 const withMinusSign = (text) => text.replace(/^-/, "−");
 const wholeNumber = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
@@ -23,13 +30,66 @@ export const formatNumber = orMissing((value) => {
   return withMinusSign(formatter.format(value || 0)); // `|| 0` turns −0 into 0.
 });
 
-/** Formats a reward, as in "0.75". */
-export const formatScore = orMissing((value) =>
-  Math.abs(value) < 100 ? withMinusSign(value.toFixed(2)) : formatNumber(value),
-);
+/** Formats a reward to three digits, as in "0.75" or "0.0123". It takes more if it would read as whole. */
+export const formatScore = orMissing((value) => scoreFormatter([value])(value));
+
+/** Makes a formatter for rewards that are shown together, with enough digits to tell them apart. */
+export function scoreFormatter(values) {
+  const scores = values.filter(Number.isFinite).map(withoutRoundingError);
+  const differentScores = new Set(scores.map((score) => roundScore(score, MAX_SCORE_DIGITS))).size;
+  for (let digits = MIN_SCORE_DIGITS; ; digits++) {
+    const format = alignedFormatter(scores, digits);
+    if (digits === MAX_SCORE_DIGITS || new Set(scores.map(format)).size >= differentScores) return format;
+  }
+}
+
+/** Makes a formatter with the fewest decimals that show each of `scores` to `digits` significant digits. */
+function alignedFormatter(scores, digits) {
+  const rounded = scores.filter((score) => !needsExponent(score)).map((score) => roundScore(score, digits));
+  const decimals = rounded.reduce((most, score) => Math.max(most, countDecimals(score)), 0);
+  return orMissing((value) => {
+    const score = withoutRoundingError(value);
+    if (needsExponent(score)) return withMinusSign(roundScore(score, digits).toExponential());
+    return withMinusSign(withDecimals(decimals).format(score));
+  });
+}
+
+const formatsByDecimals = [];
+
+/** Returns the number format with that many decimals. Each is made once, since making one is slow. */
+function withDecimals(decimals) {
+  const fraction = { minimumFractionDigits: decimals, maximumFractionDigits: decimals };
+  formatsByDecimals[decimals] ??= new Intl.NumberFormat("en", fraction);
+  return formatsByDecimals[decimals];
+}
+
+const withoutRoundingError = (score) => (Math.abs(score) < SCORE_ROUNDING_ERROR ? 0 : score);
+const needsExponent = (score) => score !== 0 && (Math.abs(score) < 1e-4 || Math.abs(score) >= 1e9);
+
+/** Rounds to `digits` significant digits, or to more if only rounding would make the score a whole number. */
+function roundScore(score, digits) {
+  const roundTo = (precision) => Number(score.toPrecision(precision));
+  if (needsExponent(score)) return roundTo(digits);
+  const wholeDigits = Math.trunc(Math.abs(score)).toString().length;
+  const looksWhole = (precision) => Number.isInteger(roundTo(precision)) && Math.abs(score) < LARGE_SCORE;
+  let precision = Math.max(digits, wholeDigits);
+  while (precision < MAX_SCORE_DIGITS && looksWhole(precision)) precision++;
+  return roundTo(precision);
+}
+
+/** Counts the decimals that a rounded score is shown with, which for a small one are at least two. */
+function countDecimals(score) {
+  const [, decimals = ""] = score.toString().split(".");
+  return Math.max(decimals.length, Math.abs(score) < LARGE_SCORE ? 2 : 0);
+}
+
+/** Returns the change from one reward to another, which is 0 if they differ only by rounding. */
+export const scoreChange = (before, after) => withoutRoundingError(after - before);
 
 /** Formats a change in reward with its sign, as in "+0.25". */
-export const formatChange = orMissing((value) => (value < 0 ? formatScore(value) : `+${formatScore(value)}`));
+export const formatChange = orMissing((value) =>
+  withoutRoundingError(value) < 0 ? formatScore(value) : `+${formatScore(value)}`,
+);
 
 /** Formats a fraction as a percentage, with one decimal if it is below 10%. */
 export const formatPercent = orMissing((share) => {

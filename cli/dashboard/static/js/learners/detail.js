@@ -5,6 +5,7 @@ import { h } from "../core/dom.js";
 import { formatAgo, formatCount, formatScore, MISSING, shortId, sumValues } from "../core/format.js";
 import { pageUrl, urlWith } from "../core/route.js";
 import { truncate } from "../core/text.js";
+import { viewersNode } from "../core/viewer.js";
 import { sortReasons } from "../parts/reasons.js";
 import { panelSection, sidePanel } from "../parts/side-panel.js";
 import { statusBadge } from "../parts/status.js";
@@ -23,7 +24,7 @@ export function learnerDetail(id, learners, run) {
   const title = [
     h("span.mono", shortId(id)),
     learner.claims.name ? selfReported(truncate(learner.claims.name, 18)) : null,
-    id === run.viewer.node && tag("you", "accent"),
+    id === viewersNode(run.viewer) && tag("you", "accent"),
     unverifiedTag(learner),
   ];
   const hasRolloutsHere =

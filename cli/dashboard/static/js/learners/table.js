@@ -4,6 +4,7 @@ import { countByKind } from "../core/discards.js";
 import { h } from "../core/dom.js";
 import { formatCount, formatScore, MISSING, shortId } from "../core/format.js";
 import { getParam, urlWith } from "../core/route.js";
+import { viewersNode } from "../core/viewer.js";
 import { openOnClick } from "../parts/side-panel.js";
 import { statusBadge } from "../parts/status.js";
 import {
@@ -118,7 +119,8 @@ export function learnerTable(learners, viewer) {
 function nameCell(learner, viewer) {
   const { id, claims } = learner;
   const props = { href: urlWith({ peer: id }), "aria-current": id === getParam("peer") || null };
-  const watchedTag = id === viewer.node ? tag("you", "accent") : tag("creator");
+  const watchedLabel = viewer.node ? "this learner" : "creator";
+  const watchedTag = id === viewersNode(viewer) ? tag("you", "accent") : tag(watchedLabel);
   return h(
     "div.peer-name",
     h("a", props, h("span.mono", shortId(id)), claims.name ? selfReported(claims.name) : null),

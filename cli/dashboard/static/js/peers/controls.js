@@ -4,13 +4,14 @@ import { h } from "../core/dom.js";
 import { confirmOrderButton, noControlsNote, orderButton } from "../parts/orders.js";
 import { inputField } from "../parts/widgets.js";
 
+/** The first is the default, and so is the one that grants the least. */
 const ROLES = [
+  ["worker", "As a worker", "It may generate rollouts in a private run. An open run needs no admission."],
   [
     "trainer",
     "As a trainer",
     "It is trusted with the run: it verifies proofs, updates the weights and votes.",
   ],
-  ["worker", "As a worker", "It may generate rollouts in a private run. An open run needs no admission."],
 ];
 
 const fullId = (id) => h("p.mono.text-block", id);

@@ -2,9 +2,18 @@
 
 import { h } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { formatAgo, formatCount, formatPercent, formatSeconds, shortId, sumValues } from "../core/format.js";
+import {
+  formatAgo,
+  formatCount,
+  formatPercent,
+  formatSeconds,
+  keyToLabel,
+  shortId,
+  sumValues,
+} from "../core/format.js";
 import { pageUrl } from "../core/route.js";
 import { truncate } from "../core/text.js";
+import { viewersNode } from "../core/viewer.js";
 import { reasonList } from "../parts/reasons.js";
 import { panelSection, sidePanel } from "../parts/side-panel.js";
 import { CONDITIONS, statusBadge } from "../parts/status.js";
@@ -20,6 +29,7 @@ import {
 import { transcriptView } from "../rollouts/transcript.js";
 import { peerControls } from "./controls.js";
 import { myNodeButton } from "./my-node.js";
+import { workUnit } from "./work-unit.js";
 
 const evidenceFeed = new Feed();
 
@@ -32,6 +42,7 @@ export function peerDetail(id, { peers, reasons }, run) {
       id,
       "Peer",
       emptyState("No such peer", "It has left, or it never joined this run."),
+      banEvidence({ id, banned: null, rejected: {} }),
     );
   }
   const style = CONDITIONS.of(peer.condition);
@@ -39,10 +50,10 @@ export function peerDetail(id, { peers, reasons }, run) {
     h("span.mono", shortId(id)),
     peer.claims.name ? selfReported(truncate(peer.claims.name, 18)) : null,
     tag(peer.voter ? "trainer, voter" : peer.role),
-    id === run.viewer.node && tag("you", "accent"),
+    id === viewersNode(run.viewer) && tag("you", "accent"),
   ];
   const rolloutsLink = h("a.button", { href: pageUrl("rollouts", { peer: id }) }, "Its rollouts");
-  const isBannedByTrainers = peer.condition === "dishonest" && peer.banned !== null;
+  const unit = workUnit(run);
   return sidePanel(
     "peer",
     id,
@@ -50,33 +61,39 @@ export function peerDetail(id, { peers, reasons }, run) {
     h("div.notice.condition-notice", { "data-tone": style.tone }, statusBadge(style), h("p", peer.why)),
     h("div.actions", rolloutsLink, myNodeButton(id)),
     peerControls(peer, run.viewer),
-    panelSection("Work", workFacts(peer)),
-    panelSection("Not trained on", unusedWork(peer, reasons)),
-    isBannedByTrainers && panelSection("Evidence for the ban", banEvidence(peer)),
+    panelSection("Work", workFacts(peer, unit)),
+    panelSection("Not trained on", unusedWork(peer, reasons, unit)),
+    banEvidence(peer),
     panelSection("Self-reported", selfReportedFacts(peer.claims)),
     panelSection("Identity", identityFacts(peer)),
   );
 }
 
-const workFacts = (peer) =>
+const workFacts = (peer, unit) =>
   factList([
-    ["Groups accepted", formatCount(peer.accepted)],
+    [`${keyToLabel(unit)}s accepted`, formatCount(peer.accepted)],
     ["Share of all accepted", formatPercent(peer.share)],
-    ["Time per group", formatSeconds(peer.seconds_a_group)],
+    [`Time per ${unit}`, formatSeconds(peer.seconds_a_group)],
     ["Last seen", formatAgo(peer.seconds_since_seen)],
     ["Seen by", peer.seen_by.length ? h("span.list", peer.seen_by.map(peerLink)) : "no trainer"],
   ]);
 
-function unusedWork(peer, explanations) {
-  if (!sumValues(peer.rejected)) return h("p.note", "None of its groups was rejected, late or a duplicate.");
-  return reasonList(peer.rejected, explanations);
+function unusedWork(peer, explanations, unit) {
+  if (sumValues(peer.rejected)) return reasonList(peer.rejected, explanations);
+  return h("p.note", `None of its ${unit}s was rejected, late or a duplicate.`);
 }
 
+/** The section with the evidence for the trainers' last ban of `peer`, if they ever banned it. */
 function banEvidence(peer) {
   const path = `peers/${encodeURIComponent(peer.id)}/refused`;
   const reply = evidenceFeed.read(path, `${peer.banned} ${sumValues(peer.rejected)}`);
-  if (reply.isLoading || !reply.data) return loadingState(reply, "the evidence");
-  const { transcripts, note } = reply.data;
+  const isBannedByTrainers = peer.condition === "dishonest" && peer.banned !== null;
+  const title = isBannedByTrainers ? "Evidence for the ban" : "Evidence for an earlier ban";
+  if (reply.isLoading || !reply.data) {
+    return isBannedByTrainers && panelSection(title, loadingState(reply, "the evidence"));
+  }
+  const { transcripts, note, was_banned: wasBanned } = reply.data;
+  if (!wasBanned) return null;
   const item = (group, index) =>
     h(
       "details",
@@ -89,7 +106,7 @@ function banEvidence(peer) {
       transcriptView(group),
     );
   const noneNote = transcripts.length ? null : "No rejected group is on record.";
-  return [h("p.note", note ?? noneNote), h("div", transcripts.map(item))];
+  return panelSection(title, [h("p.note", note ?? noneNote), h("div", transcripts.map(item))]);
 }
 
 function selfReportedFacts({ name, version, policy_hash: policyHash, device, software }) {

@@ -14,7 +14,7 @@ const round = (value) => value.toFixed(1);
 const transformOf = ({ x, y }, radius) => `translate(${round(x)} ${round(y)}) scale(${round(radius)})`;
 
 /** The map. It highlights the peer `selectedId`, labels `ownId`, and fades peers that lack `condition`. */
-export const swarmMap = memoize((peers, selectedId, condition, ownId) => {
+export const swarmMap = memoize((peers, selectedId, condition, ownId, unit) => {
   const { trainers, workers, isRing } = layOutPeers(peers);
   const nodes = [...trainers, ...workers];
   const maxAccepted = workers.reduce((max, { peer }) => Math.max(max, peer.accepted), 1);
@@ -26,7 +26,7 @@ export const swarmMap = memoize((peers, selectedId, condition, ownId) => {
   const workerMark = (node) => {
     const radius = node.maxRadius * (0.5 + 0.5 * Math.sqrt(node.peer.accepted / maxAccepted));
     const props = { ...nodeProps(node), transform: transformOf(node, radius) };
-    return statusShape(CONDITIONS.of(node.peer.condition), props, tooltip(node.peer));
+    return statusShape(CONDITIONS.of(node.peer.condition), props, tooltip(node.peer, unit));
   };
   const trainerMark = (node) =>
     h(
@@ -34,7 +34,7 @@ export const swarmMap = memoize((peers, selectedId, condition, ownId) => {
       { ...nodeProps(node), transform: transformOf(node, node.maxRadius) },
       h("path.hexagon", { d: HEXAGON }),
       statusShape(CONDITIONS.of(node.peer.condition), { transform: "scale(.38)" }),
-      tooltip(node.peer),
+      tooltip(node.peer, unit),
     );
   const nodesWithId = (id) => nodes.filter(({ peer }) => peer.id === id);
   const linked = workers.length <= MAX_WORKERS_WITH_LINKS ? nodes : trainers;
@@ -72,11 +72,11 @@ function linksPath(nodes, trainers) {
   return nodes.flatMap((node) => node.peer.seen_by.map((id) => line(node, trainersById.get(id)))).join("");
 }
 
-function tooltip(peer) {
+function tooltip(peer, unit) {
   const { label } = CONDITIONS.of(peer.condition);
   return h(
     "title",
-    `${peerName(peer, 40)}\n${label} ${peer.role}, ${pluralize(peer.accepted, "group")} accepted`,
+    `${peerName(peer, 40)}\n${label} ${peer.role}, ${pluralize(peer.accepted, unit)} accepted`,
   );
 }
 

@@ -4,6 +4,7 @@ import { h } from "../core/dom.js";
 import { Feed, polling } from "../core/feed.js";
 import { formatCount, pluralize } from "../core/format.js";
 import { getParam, replaceParams, urlWith } from "../core/route.js";
+import { viewersNode } from "../core/viewer.js";
 import { CONDITIONS, statusIcon } from "../parts/status.js";
 import { card, emptyState, inputField, loadingState, outOfDateNotice } from "../parts/widgets.js";
 import { admitButton } from "./controls.js";
@@ -11,6 +12,7 @@ import { peerDetail } from "./detail.js";
 import { swarmMap } from "./map.js";
 import { findMyNodeForm, myNode } from "./my-node.js";
 import { peerTable } from "./table.js";
+import { workUnit } from "./work-unit.js";
 
 const TICKS_PER_FETCH = 2;
 
@@ -23,7 +25,7 @@ export function peersPage(run) {
   const { peers } = reply.data;
   if (!peers.length) return emptyState("No peers yet", "They appear here as they join.");
   const selected = getParam("peer");
-  const cards = h("div.stack", mapCard(peers, run), tableCard(peers, run));
+  const cards = h("div.stack", mapCard(peers, run), tableCard(reply.data, run));
   const detail = selected ? peerDetail(selected, reply.data, run) : null;
   return [outOfDateNotice(reply), h("div.split", cards, detail)];
 }
@@ -32,8 +34,8 @@ function mapCard(peers, run) {
   const trainerCount = peers.filter((peer) => peer.role === "trainer").length;
   const workerCount = peers.length - trainerCount;
   const counts = `${pluralize(trainerCount, "trainer")} and ${pluralize(workerCount, "worker")}`;
-  const ownId = peers.some(({ id }) => id === myNode.get()) ? myNode.get() : run.viewer.node;
-  const map = swarmMap(peers, getParam("peer"), getParam("condition"), ownId);
+  const ownId = peers.some(({ id }) => id === myNode.get()) ? myNode.get() : viewersNode(run.viewer);
+  const map = swarmMap(peers, getParam("peer"), getParam("condition"), ownId, workUnit(run));
   const key =
     "Trainers are in the middle, with their workers around them. Larger marks have contributed more.";
   return card(
@@ -67,7 +69,7 @@ function conditionLegend(peers) {
   return h("ul.conditions", { "aria-label": "Filter by condition" }, CONDITIONS.all.map(item));
 }
 
-function tableCard(peers, run) {
+function tableCard({ peers, left_out: leftOut }, run) {
   const setFilter = (name) => (event) => replaceParams({ [name]: event.target.value, page: null });
   const options = [{ key: "", label: "Any" }, ...CONDITIONS.all].map(({ key, label }) =>
     h("option", { value: key }, label),
@@ -87,12 +89,15 @@ function tableCard(peers, run) {
     ),
     run.viewer.can_control && admitButton(null),
   );
-  return card("All peers", tools, peerTable(filterPeers(peers), run.viewer));
+  const leftOutNote = `The trainers' reports have no room for ${pluralize(leftOut, "connected worker")}.
+    Those are listed only once a step has counted their work.`;
+  const table = peerTable(filterPeers(peers), run);
+  return card("All peers", tools, leftOut > 0 && h("p.note", leftOutNote), table);
 }
 
 /** Returns the peers that match the search text and the condition in the URL. */
 function filterPeers(peers) {
-  const search = getParam("q").trim().toLowerCase();
+  const search = getParam("q").trim().replace(/^…/, "").toLowerCase(); // A short id has an ellipsis.
   const condition = getParam("condition");
   const matchesSearch = ({ id, role, claims }) =>
     [id, role, claims.name, claims.device].some((text) => text?.toLowerCase().includes(search));

@@ -12,6 +12,7 @@ import {
   shortId,
 } from "../core/format.js";
 import { getParam, replaceParams, urlWith } from "../core/route.js";
+import { viewersNode } from "../core/viewer.js";
 import { openOnClick } from "../parts/side-panel.js";
 import { CONDITIONS, statusBadge } from "../parts/status.js";
 import {
@@ -25,6 +26,7 @@ import {
   tag,
 } from "../parts/widgets.js";
 import { myNode } from "./my-node.js";
+import { workUnit } from "./work-unit.js";
 
 const ROWS_PER_PAGE = 25;
 const DEFAULT_SORT = "-accepted";
@@ -43,8 +45,8 @@ const discardColumn = (kind, minWidth) => ({
   cell: formatCount,
 });
 
-/** A column sorts by `value(peer)`, and shows `cell(value, peer, context)`. */
-const COLUMNS = [
+/** Lists the columns. Each sorts by `value(peer)`, and shows `cell(value, peer, context)`. */
+const listColumns = (unit) => [
   {
     key: "peer",
     title: "Peer",
@@ -57,7 +59,13 @@ const COLUMNS = [
     value: (peer) => CONDITIONS.of(peer.condition).rank,
     cell: (_, peer) => h("span", { title: peer.why }, statusBadge(CONDITIONS.of(peer.condition))),
   },
-  { key: "accepted", title: "Accepted", isNumber: true, value: (peer) => peer.accepted, cell: formatCount },
+  {
+    key: "accepted",
+    title: unit === "group" ? "Accepted" : "Leases accepted",
+    isNumber: true,
+    value: (peer) => peer.accepted,
+    cell: formatCount,
+  },
   {
     key: "share",
     title: "Contribution",
@@ -72,7 +80,7 @@ const COLUMNS = [
   discardColumn("duplicate", "large"),
   {
     key: "pace",
-    title: "Time per group",
+    title: `Time per ${unit}`,
     isNumber: true,
     minWidth: "large",
     value: (peer) => peer.seconds_a_group,
@@ -103,21 +111,23 @@ const COLUMNS = [
   },
 ];
 
-/** The current page of the table. The dashboard's node and the viewer's own stay at the top. */
-export function peerTable(peers, viewer) {
+/** The current page of the table. The viewer's own nodes stay at the top. */
+export function peerTable(peers, run) {
   if (!peers.length) return emptyState("No peer matches", "Clear the filter, or choose another condition.");
-  const sort = parseSort(getParam("sort")) ?? parseSort(DEFAULT_SORT);
-  const pinnedIds = [myNode.get(), viewer.node];
+  const columns = listColumns(workUnit(run));
+  const sort = parseSort(getParam("sort"), columns) ?? parseSort(DEFAULT_SORT, columns);
+  const ownId = viewersNode(run.viewer);
+  const pinnedIds = [myNode.get(), ownId];
   const comparePinned = (a, b) => pinnedIds.lastIndexOf(b.id) - pinnedIds.lastIndexOf(a.id);
   const sorted = peers.toSorted((a, b) => comparePinned(a, b) || comparePeers(a, b, sort));
   const { rows, pager } = paginate(sorted, ROWS_PER_PAGE);
   const maxShare = peers.reduce((max, peer) => Math.max(max, peer.share), 0);
-  const context = { viewer, maxShare, selected: getParam("peer") };
-  const headings = COLUMNS.map((column) => heading(column, sort));
+  const context = { columns, ownId, maxShare, selected: getParam("peer") };
+  const headings = columns.map((column) => heading(column, sort));
   const peerRows = rows.map((peer) => peerRow(peer, context));
   const table = h(
     "table.peers",
-    h("caption.visually-hidden", "Peers, with the groups that each has delivered"),
+    h("caption.visually-hidden", `Peers, with the ${workUnit(run)}s that each has delivered`),
     h("thead", h("tr", headings)),
     h("tbody", peerRows),
   );
@@ -125,8 +135,8 @@ export function peerTable(peers, viewer) {
 }
 
 /** Parses a column's key, with "-" in front for descending order. Returns null if there is no such column. */
-function parseSort(text) {
-  const column = COLUMNS.find(({ key }) => key === text.replace(/^-/, ""));
+function parseSort(text, columns) {
+  const column = columns.find(({ key }) => key === text.replace(/^-/, ""));
   return column ? { column, isDescending: text.startsWith("-") } : null;
 }
 
@@ -164,12 +174,12 @@ function peerRow(peer, context) {
     return h("td", props, column.cell(value, peer, context));
   };
   const props = { key: peer.id, "data-peer": peer.id, "data-condition": peer.condition };
-  return h("tr.clickable", { ...props, onclick: openOnClick({ peer: peer.id }) }, COLUMNS.map(cell));
+  return h("tr.clickable", { ...props, onclick: openOnClick({ peer: peer.id }) }, context.columns.map(cell));
 }
 
-function nameCell({ id, role, claims }, { viewer, selected }) {
+function nameCell({ id, role, claims }, { ownId, selected }) {
   const props = { href: urlWith({ peer: id }), "aria-current": id === selected || null };
-  const isThisNode = id === viewer.node;
+  const isThisNode = id === ownId;
   return h(
     "div.peer-name",
     h("a", props, h("span.mono", shortId(id)), claims.name ? selfReported(claims.name) : null),

@@ -1,26 +1,44 @@
 // What an episode has beyond a single completion: its turns, the observations between them, and its ending.
 
 import { h } from "../core/dom.js";
-import { formatCount, formatNumber, pluralize } from "../core/format.js";
+import { formatCount, formatNumber, pluralize, scoreFormatter } from "../core/format.js";
 import { ENDINGS } from "../parts/status.js";
 import { peerLink, tag, textBlock } from "../parts/widgets.js";
+
+/** What failed, for each ending that an error causes. */
+const FAILED_PARTS = new Map([
+  ["tool_failed", "A tool"],
+  ["environment_failed", "The environment"],
+  ["agent_failed", "The agent"],
+]);
+const ERROR_NOT_HERE =
+  "Only the trainer that played the episode shows the error, on a dashboard of its folder with the token.";
 
 /** A rollout's text, turn by turn if it is an episode. `renderTokens(start, end)` shows some tokens. */
 export function rolloutTurns(sample, turnRows, renderTokens) {
   if (!sample.moves.length) return renderTokens(0, sample.tokens.length);
+  const formatReward = scoreFormatter(sample.moves.map((move) => move.reward));
   let end = 0;
-  const item = ({ turn, given: observation, tokens: tokenCount, lease, kept_tokens: kept }, index) => {
+  const item = (move, index) => {
+    const { turn, given: observation, tokens: tokenCount, lease, kept_tokens: kept, reward } = move;
     const start = end;
     end += tokenCount;
     const worker = turnRows.find((row) => row.turn === lease)?.worker;
     // Without an agent, only ban evidence has text before its first turn: that of the earlier turns.
     let label = index ? "Observation" : "Earlier turns";
-    if (kept != null) label = kept ? `New prompt, after ${pluralize(kept, "token")} of an earlier one` : "New prompt";
+    if (kept === 0) label = "New prompt";
+    if (kept > 0) label = `New prompt, after ${pluralize(kept, "token")} of an earlier one`;
+    const caption = h(
+      "p.note",
+      h("b", `Turn ${turn + 1}`),
+      reward !== null && h("span.turn-reward", `Reward ${formatReward(reward)}`),
+      worker && peerLink(worker),
+    );
     return h(
       "li",
       { "data-turn": turn },
       observation !== "" && h("div.observation", h("p.note", label), textBlock(observation)),
-      h("div", h("p.note", h("b", `Turn ${turn + 1}`), worker && peerLink(worker)), renderTokens(start, end)),
+      h("div", caption, renderTokens(start, end)),
     );
   };
   return h("ol.episode", sample.moves.map(item));
@@ -40,6 +58,20 @@ export function episodeOutcome({ moves, outcome }) {
     ending && h("span", { title: ending.meaning }, tag(ending.label.toLowerCase(), ending.tone)),
     calls > 0 && tag(toolCounts.filter(Boolean).join(", "), failures ? "warn" : "quiet"),
   ];
+}
+
+/** The error that ended an episode, or where to find it. Null for an episode that had none. */
+export function episodeError({ ending, error }) {
+  if (!FAILED_PARTS.has(ending)) return null;
+  return h(
+    "div.notice.episode-error",
+    { "data-tone": "bad" },
+    h(
+      "div",
+      h("strong", `${FAILED_PARTS.get(ending)} failed`),
+      error === null ? h("p.note", ERROR_NOT_HERE) : textBlock(error),
+    ),
+  );
 }
 
 /** The collapsed table of a group's leases, with the worker and the proof's measurements for each. */

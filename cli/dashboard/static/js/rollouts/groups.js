@@ -2,8 +2,9 @@
 
 import { h, redraw } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { formatCount, formatScore, pluralize } from "../core/format.js";
-import { getParam, pageUrl, pushParams, toQuery, urlWith } from "../core/route.js";
+import { formatCount, pluralize, scoreFormatter } from "../core/format.js";
+import { getParam, pageUrl, pushParams, replaceParams, toQuery, urlWith } from "../core/route.js";
+import { truncate } from "../core/text.js";
 import { openOnClick, sidePanel } from "../parts/side-panel.js";
 import { defineStyles, statusBadge } from "../parts/status.js";
 import {
@@ -15,6 +16,7 @@ import {
   outOfDateNotice,
   paginate,
   peerLink,
+  selfReported,
   tag,
   untrustedText,
   withFormValues,
@@ -23,8 +25,15 @@ import { transcriptView } from "./transcript.js";
 
 const ROWS_PER_PAGE = 25;
 const MAX_REWARD_BARS = 16;
+const MAX_NAME_LENGTH = 14;
 /** The URL parameters that are passed on to the API's search. */
 const FILTERS = ["step", "peer", "source", "least", "most"];
+/** The API's orders, by the URL's `sort`. A click on the Reward heading goes on to the `next`. */
+const SORTS = new Map([
+  ["", { direction: "none", next: "-reward" }],
+  ["-reward", { direction: "descending", next: "reward" }],
+  ["reward", { direction: "ascending", next: null }],
+]);
 /** The styles of a group's part in its step's update. */
 const USES = defineStyles([
   ["learned", "dot", "good", "The policy was trained on it", "Trained on"],
@@ -41,7 +50,7 @@ let listed = { path: null, step: null };
 /** The list of groups. It follows new steps, unless that would disturb the viewer or could change nothing. */
 export function groupsView(run) {
   const filters = Object.fromEntries(FILTERS.map((name) => [name, getParam(name)]));
-  const path = `groups${toQuery(filters)}`;
+  const path = `groups${toQuery({ ...filters, sort: currentSort() })}`;
   const selected = getParam("group").match(/^(\d+)-(\d+)$/);
   const isPastStep = filters.step !== "" && Number(filters.step) <= listed.step;
   const isFrozen = path === listed.path && (selected || isPastStep || isListInUse());
@@ -57,6 +66,8 @@ export function groupsView(run) {
   return h("div.split.wide-panel", content, selected && groupPanel(selected));
 }
 
+const currentSort = () => (SORTS.has(getParam("sort")) ? getParam("sort") : "");
+
 /** Returns whether the viewer seems to be reading the list, whose rows should then not move. */
 function isListInUse() {
   const table = document.querySelector(".groups");
@@ -71,7 +82,7 @@ function searchForm(filters, sources) {
     "form.tools",
     { role: "search", onsubmit: withFormValues((values) => pushParams({ ...values, page: null })) },
     input("Step", "step", { type: "number", min: 0, placeholder: "Newest" }),
-    input("Peer", "peer", { placeholder: "Its id, or part of it" }),
+    input("Peer", "peer", { placeholder: "Its name or id" }),
     (sources.length > 1 || filters.source !== "") && sourceField(filters.source, sources),
     input("Reward from", "least", rewardProps),
     input("Reward up to", "most", rewardProps),
@@ -100,8 +111,11 @@ const findOptionalColumns = (groups, run) =>
     { key: "turns", title: "Turns", classes: ".number", format: formatCount },
   ].filter((column) => column && groups.some((group) => group[column.key] !== null));
 
-function searchResults({ data: { groups, steps, note }, isLoading }, run, stepsBehind) {
-  if (!groups.length) return emptyState("No groups to show", note ?? `None matches ${describeSteps(steps)}.`);
+function searchResults({ data: { groups, steps, note, names }, isLoading }, run, stepsBehind) {
+  if (!groups.length) {
+    const searched = steps.length > 0 && `None matches ${describeSteps(steps)}. `;
+    return emptyState("No groups to show", [searched, note]);
+  }
   const { rows, pager } = paginate(groups, ROWS_PER_PAGE);
   const rewards = groups.flatMap((group) => group.rewards).filter(Number.isFinite);
   const rewardRange = {
@@ -109,7 +123,8 @@ function searchResults({ data: { groups, steps, note }, isLoading }, run, stepsB
     max: rewards.reduce((a, b) => Math.max(a, b), 0),
   };
   const optionalColumns = findOptionalColumns(groups, run);
-  const groupRows = rows.map((group) => groupRow(group, rewardRange, optionalColumns));
+  const formatMean = scoreFormatter(rows.map((group) => group.reward));
+  const groupRows = rows.map((group) => groupRow(group, { rewardRange, optionalColumns, formatMean, names }));
   const refresh = () => {
     listed.path = null;
     redraw();
@@ -132,7 +147,6 @@ function searchResults({ data: { groups, steps, note }, isLoading }, run, stepsB
 
 /** Says which steps were searched, as in "in steps 3 to 7". */
 function describeSteps(steps) {
-  if (!steps.length) return "so far";
   const first = formatCount(Math.min(...steps));
   const last = formatCount(Math.max(...steps));
   return first === last ? `in step ${last}` : `in steps ${first} to ${last}`;
@@ -147,18 +161,29 @@ const headings = (run, optionalColumns) =>
     ),
     h("th.prompt", { scope: "col" }, "Prompt"),
     h("th", { scope: "col", "data-min-width": rewardBarsMinWidth(optionalColumns) }, "Rollouts"),
-    h("th.number", { scope: "col" }, "Reward"),
+    rewardHeading(),
     h("th", { scope: "col", "data-min-width": "medium" }, "Use"),
     h("th", { scope: "col", "data-min-width": "medium" }, run.sharing ? "Generated by" : "Worker"),
   );
 
+function rewardHeading() {
+  const { direction, next } = SORTS.get(currentSort());
+  const onclick = () => replaceParams({ sort: next, page: null });
+  return h(
+    "th.number",
+    { scope: "col", "aria-sort": direction },
+    button("", { onclick, title: "Sort by reward" }, "Reward"),
+  );
+}
+
 const rewardBarsMinWidth = (optionalColumns) => (optionalColumns.length > 1 ? "medium" : "small");
 
-function groupRow(group, rewardRange, optionalColumns) {
+function groupRow(group, { rewardRange, optionalColumns, formatMean, names }) {
   const { step, index, prompt, rewards, reward, worker, workers } = group;
   const use = USES.of(group.use);
   const otherWorkers =
     workers.length > 1 && h("span.note", { title: "Other turns' workers" }, ` +${workers.length - 1}`);
+  const name = worker in names && selfReported(truncate(names[worker], MAX_NAME_LENGTH));
   const key = `${step}-${index}`;
   const linkProps = { href: urlWith({ group: key }), "aria-current": key === getParam("group") || null };
   const optionalCell = (column) =>
@@ -178,9 +203,9 @@ function groupRow(group, rewardRange, optionalColumns) {
     optionalColumns.map(optionalCell),
     h("td.prompt", { title: prompt }, h("div.prompt-end", untrustedText(prompt.replace(/\s+/g, " ")))),
     h("td", { "data-min-width": rewardBarsMinWidth(optionalColumns) }, rewardBars(rewards, rewardRange)),
-    h("td.number", formatScore(reward)),
+    h("td.number", { "data-column": "reward" }, formatMean(reward)),
     h("td", { "data-min-width": "medium", title: use.meaning }, statusBadge(use)),
-    h("td", { "data-min-width": "medium" }, peerLink(worker), otherWorkers),
+    h("td", { "data-min-width": "medium" }, h("div.peer-name", peerLink(worker), name, otherWorkers)),
   );
 }
 
@@ -188,7 +213,7 @@ function groupRow(group, rewardRange, optionalColumns) {
 function rewardBars(rewards, { min, max }) {
   const bar = (reward) =>
     reward === null ? h("i.unscored") : h("i", { style: `--fill: ${(reward - min) / (max - min || 1)}` });
-  const label = rewards.map(formatScore).join(", ");
+  const label = rewards.map(scoreFormatter(rewards)).join(", ");
   const props = { role: "img", "aria-label": label, title: label };
   const bars = rewards.slice(0, MAX_REWARD_BARS).map(bar);
   return h("span.reward-bars", props, bars, rewards.length > MAX_REWARD_BARS && "…");

@@ -2,8 +2,8 @@
 
 import { h } from "../core/dom.js";
 import { Feed } from "../core/feed.js";
-import { formatChange, formatCount, formatScore } from "../core/format.js";
-import { getIntParam, replaceParams } from "../core/route.js";
+import { formatChange, formatCount, pluralize, scoreChange, scoreFormatter } from "../core/format.js";
+import { getIntParam, replaceParams, toQuery, urlWith } from "../core/route.js";
 import {
   card,
   emptyState,
@@ -16,6 +16,7 @@ import {
 
 const VERSIONS_PER_PAGE = 20;
 const TITLE = "The same task, version by version";
+const NOT_HELD = "Another trainer evaluated them, or they had other tasks.";
 /** An evaluation stores an episode as text, with "→ " before each line of an observation. */
 const OBSERVATION_LINES = /((?:^→ .*(?:\n|$))+)/m;
 
@@ -30,10 +31,19 @@ export function heldOutView(run) {
     return card(TITLE, null, emptyState("Held-out tasks are not public", remedy));
   }
   const task = getIntParam("task") ?? 0;
-  const reply = heldOutFeed.read(`held-out/${task}`, run.height);
+  const range = { first: getIntParam("first"), last: getIntParam("last") };
+  const reply = heldOutFeed.read(`held-out/${task}${toQuery(range)}`, run.height);
   taskCount = reply.data?.tasks ?? taskCount;
   const content = reply.data ? answerList(reply, run.has_episodes) : loadingState(reply, "the task");
-  return card(TITLE, taskCount > 0 && taskPager(task), outOfDateNotice(reply), content);
+  return card(TITLE, taskCount > 0 && taskPager(task), outOfDateNotice(reply), rangeNote(range), content);
+}
+
+/** Says which versions the URL is limited to, with a link back to all of them. */
+function rangeNote({ first, last }) {
+  if (first === null && last === null) return null;
+  const end = last === null ? "the newest" : formatCount(last);
+  const link = h("a", { href: urlWith({ first: null, last: null, page: null }) }, "Show all versions");
+  return h("p.note.version-range", `Only versions ${formatCount(first ?? 0)} to ${end}. `, link);
 }
 
 /** The controls that choose a task. They count from 1, while the URL and the API count from 0. */
@@ -51,7 +61,11 @@ function taskPager(task) {
 
 function answerList({ data, isLoading }, hasEpisodes) {
   const answers = data.sittings.toSorted((a, b) => a.step - b.step);
-  const items = answers.map((answer, index) => answerItem(answer, answers[index - 1], hasEpisodes));
+  const formatReward = scoreFormatter(answers.map((answer) => answer.reward));
+  const items = answers.map((answer, index) => [
+    answer.skipped > 0 && skippedItem(answer, answers[index - 1]),
+    answerItem(answer, answers[index - 1], formatReward, hasEpisodes),
+  ]);
   const { rows, pager } = paginate(items, VERSIONS_PER_PAGE);
   return h(
     "div.stack",
@@ -60,6 +74,7 @@ function answerList({ data, isLoading }, hasEpisodes) {
     hasEpisodes &&
       rows.length > 0 &&
       h("p.note", "An arrow marks an observation from a tool or the environment."),
+    rows.length > 0 && data.note !== null && h("p.note", { role: "status" }, data.note),
     rows.length
       ? h("ol.evaluations", rows)
       : emptyState("No answers yet", data.note ?? "No version has been evaluated."),
@@ -67,19 +82,46 @@ function answerList({ data, isLoading }, hasEpisodes) {
   );
 }
 
-function answerItem({ step, completion, reward }, previous, hasEpisodes) {
-  const gain = reward !== null && Number.isFinite(previous?.reward) ? reward - previous.reward : 0;
+/** The gap between two answers. A change in reward goes here, since any version in it may have made it. */
+function skippedItem(answer, previous) {
+  const change = changeSince(previous, answer);
+  const href = urlWith({ first: previous.step, last: answer.step, page: null });
   return h(
-    "li",
-    { key: step },
-    h("h3", step ? `Version ${formatCount(step)}` : "Base model"),
+    "li.skipped",
+    { key: `before ${answer.step}` },
     h(
       "p.note",
-      reward === null ? "Not scored" : `Reward ${formatScore(reward)} `,
-      gain !== 0 && h("b.toned", { "data-tone": gain > 0 ? "good" : "bad" }, formatChange(gain)),
+      `${pluralize(answer.skipped, "evaluated version")} not shown. `,
+      change && ["The reward changed by ", change, ` at some point up to ${versionName(answer.step)}. `],
+      answer.can_show_skipped ? h("a", { href }, "Show them") : NOT_HELD,
+    ),
+  );
+}
+
+function answerItem(answer, previous, formatReward, hasEpisodes) {
+  const { step, completion, reward, skipped, rolled_back_to: restored } = answer;
+  const change = !skipped && changeSince(previous, answer);
+  return h(
+    "li",
+    { key: step, "data-version": step },
+    h("h3", step ? `Version ${formatCount(step)}` : "Base model"),
+    h(
+      "div.note",
+      h("p", reward === null ? "Not scored" : `Reward ${formatReward(reward)}`),
+      change && h("p", change, ` since ${versionName(previous.step)}`),
+      restored !== null && h("p", `After a rollback to ${versionName(restored)}`),
     ),
     textBlock(hasEpisodes && completion ? highlightObservations(completion) : completion),
   );
+}
+
+const versionName = (step) => (step ? `version ${formatCount(step)}` : "the base model");
+
+/** The change in reward between two answers, or null if there is none or one is not scored. */
+function changeSince(previous, answer) {
+  if (!Number.isFinite(previous?.reward) || answer.reward === null) return null;
+  const gain = scoreChange(previous.reward, answer.reward);
+  return gain === 0 ? null : h("b.toned", { "data-tone": gain > 0 ? "good" : "bad" }, formatChange(gain));
 }
 
 // Splitting on a capturing group puts the matches at the odd indices.

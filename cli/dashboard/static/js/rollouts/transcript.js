@@ -2,10 +2,10 @@
 
 import { reasonLabel } from "../core/discards.js";
 import { h, redraw } from "../core/dom.js";
-import { formatCount, formatNumber, formatScore, pluralize, sum } from "../core/format.js";
+import { formatCount, formatNumber, pluralize, scoreFormatter, sum } from "../core/format.js";
 import { defineStyles, statusBadge } from "../parts/status.js";
 import { button, factList, peerLink, tag, textBlock, untrustedText } from "../parts/widgets.js";
-import { episodeOutcome, rolloutTurns, turnsTable } from "./episode.js";
+import { episodeError, episodeOutcome, rolloutTurns, turnsTable } from "./episode.js";
 import { shadedTokens, SHADINGS, tokenReadout } from "./tokens.js";
 
 /** In a transcript with more tokens or rollouts than this, only the first rollout starts expanded. */
@@ -33,11 +33,13 @@ function viewStateOf(group) {
     const isShort = tokenCount <= MAX_TOKENS_EXPANDED && samples.length <= MAX_ROLLOUTS_EXPANDED;
     const shadings = SHADINGS.filter(({ needsProof }) => !(needsProof && group.is_shared));
     const preferredShading = verdict === "wrong_dice" ? "margin" : "error";
+    const allScores = samples.flatMap(({ reward, scores }) => [reward, ...Object.values(scores)]);
     viewStates.set(group, {
       shadings,
       shading: shadings.find(({ key }) => key === preferredShading) ?? shadings[0],
       expanded: new Set(isShort ? samples : samples.slice(0, 1)),
       cursor: null,
+      formatScore: scoreFormatter(allScores),
     });
   }
   return viewStates.get(group);
@@ -127,11 +129,13 @@ function rolloutItem(sample, group, viewState) {
     else viewState.expanded.delete(sample);
     redraw();
   };
-  const body = isExpanded && rolloutBody(sample, group, viewState);
-  return h("li", h("details", { open: isExpanded, ontoggle }, rolloutSummary(sample), body));
+  const body = isExpanded && [rolloutBody(sample, group, viewState), extraColumns(sample)];
+  const error = isExpanded && sample.outcome && episodeError(sample.outcome);
+  const summary = rolloutSummary(sample, viewState.formatScore);
+  return h("li", h("details", { open: isExpanded, ontoggle }, summary, body, error));
 }
 
-function rolloutSummary(sample) {
+function rolloutSummary(sample, formatScore) {
   const doubtfulCount = sample.tokens.filter((token) => token.doubtful).length;
   const scores = Object.entries(sample.scores).map(([name, score]) =>
     h("span", untrustedText(name), ` ${formatScore(score)}`),
@@ -149,8 +153,15 @@ function rolloutSummary(sample) {
   );
 }
 
+/** What the rewards passed to log_extra, which only a token holder is sent. */
+function extraColumns({ extra_columns: columns }) {
+  const rows = Object.entries(columns).map(([name, text]) => [untrustedText(name), textBlock(text)]);
+  return rows.length > 0 && factList(rows);
+}
+
 function rolloutBody(sample, group, viewState) {
   if (viewState.shading.shade && sample.tokens.length > 0) return shadedTokens(sample, viewState, group);
+  if (sample.outcome && !sample.moves.length) return null; // It failed before its first turn.
   const pieces = sample.tokens.map((token) => token.text);
   return rolloutTurns(sample, group.turns, (start, end) => textBlock(pieces.slice(start, end).join("")));
 }
