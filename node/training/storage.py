@@ -285,7 +285,8 @@ def _evaluation_bytes(recipe: Recipe, steps: int) -> int:
 
 
 def _rounded_up(size: float) -> int:
-    """Round up to what `format_size` shows: a tenth of its unit, which is at most a terabyte."""
-    unit_exponent = 3 * min(int(math.log10(size)) // 3, 4)
-    tenth = 10 ** (unit_exponent - 1)
-    return math.ceil(size / tenth) * tenth
+    """Round up to a size that `format_size` shows exactly, with at most one decimal."""
+    exponent = int(math.log10(size))
+    unit_exponent = 3 * (exponent // 3)
+    last_digit = 10 ** max(unit_exponent - 1, exponent - 2)
+    return math.ceil(size / last_digit) * last_digit
