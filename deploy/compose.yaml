@@ -33,7 +33,7 @@ x-worker: &worker
 services:
   trainer:
     <<: *node
-    command: train /job/run.toml --dir /data/run --name trainer --workers 0 --listen /ip4/0.0.0.0/tcp/4001
+    command: train /job/run.toml --dir /data/run --name trainer --workers 0 --listen 4001
     volumes:
       - trainer:/data
       - ${RUN_FOLDER:-../examples/arithmetic}:/job:ro
