@@ -17,7 +17,7 @@ from .episodes.agents import openenv_server, verifiers_options
 from .episodes.runner import EpisodeRunner
 from .prompts import Prompts
 from .rewards.protocol import FinalAnswer
-from .rewards.scorer import ENVIRONMENT_LABEL, Replies, Scorer, TrainingProgress
+from .rewards.scorer import AGENT_LABEL, ENVIRONMENT_LABEL, Replies, Scorer, TrainingProgress
 from .scores import ScoredGroup
 from .sources.benchmark import Benchmark
 from .sources.loading import Mix, open_benchmark, open_source
@@ -127,7 +127,7 @@ class TaskSuite:
         for source in {group.replies.task.source for group in groups}:
             weights = {label: reward.weight for label, reward in rewards.items() if reward.applies_to(source)}
             if source in self.episode_runner.rewarding_sources:
-                weights[ENVIRONMENT_LABEL] = 1.0
+                weights[self._episode_label(source)] = 1.0
             for label, weight in weights.items():
                 is_known = label in rewards and rewards[label].use in _REWARDS_FROM_0_TO_1
                 if (
@@ -284,9 +284,15 @@ class TaskSuite:
             episodes = [rollout.episode for rollout in rollouts if rollout.episode]
             has_failure = any(episode.failure for episode in episodes)
             if has_failure or replies.task.source in self.episode_runner.rewarding_sources:
-                scores = scores.with_environment(episodes)
+                scores = scores.with_environment(episodes, self._episode_label(replies.task.source))
             groups.append(ScoredGroup(rollouts, replies, scores))
         return groups
+
+    def _episode_label(self, source: str) -> str:
+        """Return the label of the rewards that a source's episodes get as they are played."""
+        has_own_agent = self.settings.tasks.sources_by_name[source].agent is not None
+        is_taken = AGENT_LABEL in self.scorer.labels  # By a reward function of that name.
+        return AGENT_LABEL if has_own_agent and not is_taken else ENVIRONMENT_LABEL
 
     def _decode(
         self, task: Task, rollouts: Sequence[Rollout], prompts: Prompts

@@ -19,6 +19,8 @@ from .runner import CLOSED_MESSAGE, RewardRunner
 
 ENVIRONMENT_LABEL = "environment"
 """The label of an environment's own rewards."""
+AGENT_LABEL = "agent"
+"""The label of the rewards that a `tasks.agent` returns."""
 _MAX_SCORE = 1e30
 """Beyond this, an advantage would overflow float32."""
 _MAX_LABEL_LENGTH = 40
@@ -80,8 +82,8 @@ class Scores:
     outages: dict[Outage, str] = field(default_factory=dict)
     """The failures that may pass, by their kind. If there is one, these scores are not final."""
 
-    def with_environment(self, episodes: Sequence[Episode]) -> Self:
-        """Return these scores with each episode's reward from its environment or agent added."""
+    def with_environment(self, episodes: Sequence[Episode], label: str) -> Self:
+        """Return these scores with each episode's reward from its environment or agent added, as `label`."""
         env_scores = [None if episode.failure else episode.score for episode in episodes]
         rewards = list(self.rewards)
         for index, episode in enumerate(episodes):
@@ -93,7 +95,7 @@ class Scores:
         return replace(
             self,
             rewards=rewards,
-            parts={ENVIRONMENT_LABEL: env_scores, **self.parts},
+            parts={label: env_scores, **self.parts},
             failures=[*env_failures, *self.failures],
         )
 

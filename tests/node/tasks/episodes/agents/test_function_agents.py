@@ -62,6 +62,7 @@ def test_each_kind_of_result_becomes_a_reward_or_a_failure_of_that_episode_alone
     with agent_stage(tmp_path, code) as stage:
         group = stage.play(*([result] for result in results))
     assert group.scores.rewards == [1.5] + [None] * 6
+    assert group.scores.parts == {"agent": group.scores.rewards}
     assert group.rollouts[0].episode.turn_scores == (1, 0.5)
     causes = [
         "1 rewards for 2 replies",
