@@ -131,7 +131,7 @@ async def _hint_at_private_run(connection: Connection, activity: Activity) -> No
         lambda: discovery.neighbours and discovery.refresh_count > _REFRESHES_BEFORE_HINT
     )
     activity.note("If the run is private, its owner must first admit this node as a trainer, with:")
-    activity.command(f"rollswarm admit DIR {connection.network.id}")
+    activity.command(f"rollswarm admit DIR {connection.network.id} --role trainer")
 
 
 def _check_and_report_resources(run: Run, machine: Machine, options: Options, activity: Activity) -> None:
@@ -175,7 +175,7 @@ async def _wait_for_admission(node: Node, suite: _CurrentSuite) -> bool:
             raise NodeError(f"{differences} Get the owner's files, and start again.")
         if own_id not in run.state.trainers:
             node.activity.note("This node is not admitted as a trainer yet. The run's owner does that with:")
-            node.activity.command(f"rollswarm admit DIR {own_id}")
+            node.activity.command(f"rollswarm admit DIR {own_id} --role trainer")
             node.activity.doing("waiting to be admitted as a trainer")
         await node.ledger_sync.committed.until(lambda: own_id in run.state.trainers)
 
