@@ -14,6 +14,7 @@ from rollswarm.node.peer.node import Node
 from rollswarm.node.recipe import Access
 from rollswarm.node.report.activity import Activity, Phase
 from rollswarm.node.report.live import MAX_REPORTED_WORKERS, REPORT, TrainerReport, WorkerStatus
+from rollswarm.node.report.peer_names import PeerNames
 from rollswarm.node.report.worker_speeds import WorkerSpeedFile
 from rollswarm.node.rollouts.protocol import LEASE, LeaseRequest
 from rollswarm.node.rollouts.reputation import Reputation, Reputations
@@ -21,7 +22,7 @@ from rollswarm.node.rollouts.scheduler import MAX_HELD
 from rollswarm.node.rollouts.throughput import Throughput
 from rollswarm.node.run.manifest import Manifest
 from rollswarm.node.run.protocol import ManifestRequest, Profile
-from rollswarm.node.trainer import reporter
+from rollswarm.node.trainer import name_keeper, reporter
 from rollswarm.node.trainer.lease_server import MAX_WORKER_RECORDS, WorkerActivity
 from rollswarm.node.trainer.rounds import Heartbeat, LocalState
 from rollswarm.swarm.errors import BadMessage, RefusalCode, Refused
@@ -84,6 +85,37 @@ def test_the_largest_messages_fit_their_calls_and_larger_ones_are_refused():
         with pytest.raises(BadMessage):
             kind.decode(msgpack.packb(fields))
     assert Profile.decode(Profile.own("\udcff" + "x" * 99, "cpu").encode()).name == "?" + "x" * 63
+
+
+async def test_a_restarted_trainer_reports_the_names_of_absent_workers_as_far_as_there_is_room(
+    trainer, monkeypatch
+):
+    first, second, present, stranger = (Identity(bytes([number]) * 32).id for number in range(4))
+    names = dict.fromkeys([stranger, second, first, present], "old")
+    PeerNames(trainer.node.run).update({}, absent=names)
+    trainer.node.activity.status = Mock(peers=[Mock(id=peer) for peer in (present, first, second)])
+    trainer.register.on_request(present, Profile(name="new"), 0, 0)
+    assert (await trainer.reporter.report()).names == {first: "old", second: "old"}
+    monkeypatch.setattr(reporter, "MAX_REPORTED_WORKERS", 2)
+    trainer.now += 1
+    assert (await trainer.reporter.report()).names == {first: "old"}
+
+
+async def test_a_trainer_records_its_own_name_its_workers_and_the_other_trainers(
+    trainer, peer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(name_keeper, "SAVE_SECONDS", 0.01)
+    (folder := tmp_path / "second").mkdir()
+    node = node_on(await peer(), folder)
+    await node.network.dial(trainer.node.network.addresses[0])
+    workers, names = WorkerActivity(bool), PeerNames(node.run)
+    team = Mock(heartbeat=Heartbeat(hears=(TRAINER.id,)))
+    keeper = asyncio.create_task(name_keeper.keep_names(node, Profile(name="second"), workers, team))
+    await eventually(lambda: TRAINER.id in names.read())
+    workers.on_request("last to come", Profile(name="box"), 0, 0)
+    keeper.cancel()
+    await asyncio.wait([keeper])
+    assert names.read() == {TRAINER.id: "first", node.id: "second", "last to come": "box"}
 
 
 def test_a_crowd_of_new_keys_does_not_push_a_veteran_out_of_the_register():
