@@ -29,7 +29,7 @@ from ..node.monitor.exporters.tensorboard import TensorBoardSink
 from ..node.monitor.exporters.wandb import WandbSink
 from ..node.peer.options import Options
 from ..node.report.activity import Activity
-from ..node.report.format import printable
+from ..node.report.format import printable, printable_error
 from .options import LogFormat
 from .terminal.json_log import JsonLog
 from .terminal.screen import Screen
@@ -87,7 +87,7 @@ def _report_exit(
         json_log.write("error" if has_failed else "info", "exit", message, fields)
     elif status:
         prefix = "error: " if has_failed else ""
-        print(*traceback_lines, prefix + printable(message), sep="\n", file=sys.stderr)
+        print(*traceback_lines, prefix + printable_error(message), sep="\n", file=sys.stderr)
     else:
         screen.show_status()
 

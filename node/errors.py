@@ -1,5 +1,8 @@
 """The errors that the node reports to its user as a message rather than a traceback."""
 
+LIST_ITEM = "\n  - "
+"""What starts each line of a message that lists several problems."""
+
 
 class NodeError(Exception):
     """A problem that the user can fix. The message names the thing, the cause and the remedy."""

@@ -6,7 +6,9 @@ here, and hashed so that every trainer can be held to the same version. Start re
 | Module | Job |
 |---|---|
 | `settings` | defines the run file's sections, and reads and validates the file |
-| `errors` | explains a mistake in a run file, including names brought from TRL or verl |
+| `errors` | explains a mistake in a run file, including names brought from peft or verl |
+| `pasted` | finds the fields of TRL's `GRPOConfig` that were pasted into a run file |
+| `trl_fields` | what each of those means here, and which of its values a run honours |
 | `run_config` | `RunConfig`, the Python form of a run file, which takes functions and data directly |
 | `benchmark` | turns a run file's settings into those for scoring a whole benchmark |
 | `paths` | resolves paths as users write them, and opens text files as users save them |

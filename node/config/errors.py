@@ -1,6 +1,6 @@
-"""Explaining a mistake in a run's settings, in one line that names its cause and its remedy.
+"""Explaining the mistakes in a run's settings, each in one line that names its cause and its remedy.
 
-This includes the settings that people bring from TRL, peft and verl, which docs/migrating.md lists.
+This includes the settings that people bring from peft and verl. Those of TRL are in `trl_fields`.
 """
 
 import difflib
@@ -11,7 +11,9 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from ..errors import LIST_ITEM
 from ..recipe import MAX_SOURCES
+from .trl_fields import COUNTERPARTS, FIELDS, explain_field
 
 Location = Sequence[str | int]
 """The path to a setting, as pydantic gives it: `("rewards", 0, "use")`."""
@@ -28,39 +30,26 @@ _AGENT_FORMS = (
 _MAX_LINE_CHARS = 200
 _MAX_NAME_CHARS = 100
 _MAX_VALUE_CHARS = 60
+_MAX_LISTED_PROBLEMS = 250
 
-RENAMED = {
+RENAMED = COUNTERPARTS | {
     "model_name_or_path": "model.name",
+    "model_revision": "model.revision",
     "dataset_name": "tasks.source",
     "train_dataset": "tasks.source",
     "eval_dataset": "tasks.held_out",
     "reward_funcs": "rewards.use",
-    "reward_weights": "rewards.weight",
-    "num_generations": "sampling.group_size",
-    "max_completion_length": "sampling.max_tokens",
     "max_new_tokens": "sampling.max_tokens",
     "max_response_length": "sampling.max_tokens",
     "stop_strings": "sampling.stop",
-    "max_steps": "training.steps",
     "total_training_steps": "training.steps",
     "train_batch_size": "training.groups_per_step",
     "lr": "training.learning_rate",
-    "lr_scheduler_type": "training.schedule",
     "lr_warmup_steps": "training.warmup_steps",
-    "data_seed": "training.seed",
-    "save_steps": "training.checkpoint_every",
-    "eval_steps": "eval.every",
-    "loss_type": "loss.name",
-    "beta": "loss.kl",
     "kl_loss_coef": "loss.kl",
-    "epsilon": "loss.clip_low and loss.clip_high",
     "clip_ratio_low": "loss.clip_low",
-    "epsilon_high": "loss.clip_high",
     "clip_ratio_high": "loss.clip_high",
-    "delta": "loss.max_ratio",
-    "entropy_coef": "loss.entropy",
     "entropy_coeff": "loss.entropy",
-    "mask_truncated_completions": "loss.mask_truncated",
     "lora_adapter_path": "lora.init",
     "r": "lora.rank",
     "lora_r": "lora.rank",
@@ -69,47 +58,13 @@ RENAMED = {
     "target_modules": "lora.targets",
     "lora_target_modules": "lora.targets",
 }
-"""Our name for each setting that TRL, peft or verl calls something else."""
-
-_ADVICE_BY_NAMES = {
-    "top_p top_k min_p": (
-        "is not supported: honest workers' tokens would flip across its edge and fail their proofs. "
-        "Lower the temperature instead"
-    ),
-    "repetition_penalty": (
-        "is not supported: a proof checks each token against the model's own distribution. "
-        "Penalise repetition with a reward instead"
-    ),
-    "trust_remote_code": "is not supported: a worker runs none of the owner's code",
-    "lora_dropout disable_dropout": "is not a setting: dropout is always off, so that a step can be replayed",
-    "per_device_train_batch_size gradient_accumulation_steps generation_batch_size": (
-        "is not a setting. Set training.groups_per_step, the tasks in a step; memory is managed for you"
-    ),
-    "steps_per_generation num_iterations": (
-        "is not a setting: each rollout is trained on once. training.max_lag lets generation run ahead"
-    ),
-    "num_train_epochs": "is not a setting. Set training.steps to epochs × tasks / training.groups_per_step",
-    "warmup_ratio": "is not a setting. Set training.warmup_steps to that share of training.steps",
-    "importance_sampling_level": 'is not a setting. For one ratio a sequence, set loss.name to "gspo"',
-    "max_tool_calling_iterations": "is not a setting. Set episodes.max_turns to one more than that",
-    "fsdp fsdp_config deepspeed": "is not a setting. To shard the trainer, start it under torchrun",
-    "output_dir": "is not a setting. Name the run's folder with --dir",
-    "bf16 fp16": "is not a setting. Set training.precision, and verification.numerics for workers",
-}
-ADVICE = {name: advice for names, advice in _ADVICE_BY_NAMES.items() for name in names.split()}
-"""What to do instead, for each of their settings that we do not have. It follows the setting's name."""
+"""Our name for each setting of TRL, peft or verl that we have too."""
 
 WITHOUT_COUNTERPART = (
-    *("vllm_*", "use_vllm", "*transformers_*", "ds3_*", "fsdp_*", "ddp_*", "dataloader_*"),
-    *("sapo_*", "vespo_*", "*ref_model*", "entropy_coef_*", "entropy_target", "use_adaptive_entropy"),
-    *("log_*", "logging_*", "report_to", "run_name", "hub_*", "push_to_hub", "save_*", "adam_*", "optim"),
-    *("*_kwargs", "*_strategy", "*_eval", "*_eval_batch_size", "eval_on_start"),
-    *("cache_implementation", "cast_lm_head_to_fp32", "router_aux_loss_coef", "pad_to_multiple_of"),
-    *("shuffle_dataset", "remove_unused_columns", "multi_objective_aggregation", "top_entropy_quantile"),
-    *("off_policy_mask_threshold", "use_bias_correction_kl", "use_cpu"),
-    *("num_completions_to_print", "resume_from_checkpoint", "*best_model*", "torch_compile", "use_liger_*"),
+    *("vllm_*", "*transformers_*", "fsdp_*", "ddp_*", "dataloader_*", "log_*", "logging_*"),
+    *("hub_*", "save_*", "*_kwargs", "*_strategy"),
 )
-"""Shell patterns for TRL's other settings.
+"""Shell patterns for the fields of other releases of TRL.
 
 They get no "Did you mean", since some are close to names of ours that mean something else.
 """
@@ -147,12 +102,29 @@ def explain_toml_error(error: Exception, text: str) -> str:
     return message
 
 
-def explain_validation_error(error: ValidationError, schema: type[BaseModel]) -> str:
-    """Explain the most telling of the problems that pydantic found in validating against `schema`."""
+def list_problems(origin: str, problems: Sequence[str]) -> str:
+    """Join the problems of the settings from `origin` into one message, with a line for each."""
+    if len(problems) == 1:
+        return f"{origin}: {problems[0]}"
+    heading = f"{origin} has {len(problems):,} problems. For TRL's and verl's names, see docs/migrating.md."
+    return LIST_ITEM.join([heading, *problems[:_MAX_LISTED_PROBLEMS]])
+
+
+def explain_validation_error(error: ValidationError, schema: type[BaseModel]) -> list[str]:
+    """Explain each unknown name and each wrong value of a name that TRL has too, or else the first problem.
+
+    The other problems may follow from these, as a misspelt name also leaves a setting missing.
+    """
     problems = error.errors()
-    # A misspelt name also leaves a setting missing, and the misspelling is the cause.
-    unknown_names = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-    problem = unknown_names[0] if unknown_names else problems[0]
+    telling = [
+        problem
+        for problem in problems
+        if problem["type"] == "extra_forbidden" or FIELDS.intersection(problem["loc"][-1:])
+    ]
+    return [_explain_problem(problem, schema) for problem in telling[:_MAX_LISTED_PROBLEMS] or problems[:1]]
+
+
+def _explain_problem(problem: Any, schema: type[BaseModel]) -> str:
     kind = problem["type"]
     location = problem["loc"]
     is_agent = location[:1] == ("tasks",) and location[-2:-1] == ("agent",)
@@ -221,8 +193,10 @@ def _explain_unknown_setting(location: Location, schema: type[BaseModel]) -> str
     siblings = list(_model_at(location[:-1], schema).model_fields)
     if key in siblings:
         return f"is not a setting. Did you mean {key}? Names are in lower case, with underscores."
-    if key in ADVICE:
-        return f"{ADVICE[key]}."
+    if key in FIELDS:
+        return explain_field(key, {})
+    if key == "lora_dropout":
+        return "is not a setting: dropout is always off, so that a step can be replayed."
     if key in RENAMED:
         return f"is called {RENAMED[key]} here."
     if key in sections:

@@ -5,12 +5,15 @@ configuration reference is generated from the docstrings of the sections and fie
 """
 
 import datetime
+import functools
 import json
 import numbers
+import operator
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -48,7 +51,9 @@ from .errors import (
     explain_toml_error,
     explain_validation_error,
     format_location,
+    list_problems,
 )
+from .pasted import ForeignLines, PastedField, explain_pasted, find_foreign_lines, split_pasted
 from .text_files import open_text
 
 MAX_RUN_FILE_CHARS = MIB
@@ -369,7 +374,7 @@ class Settings(Message):
 
 
 def read_settings(path: Path) -> Settings:
-    """Read and validate a run file. Raises NodeError with one line that names the mistake."""
+    """Read and validate a run file. Raises NodeError with a line that names each mistake."""
     return parse_settings(read_tables(path), str(path))
 
 
@@ -382,22 +387,31 @@ def read_tables(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
+        if (foreign := find_foreign_lines(text)).fields:
+            raise NodeError(list_problems(str(path), _explain_foreign_lines(foreign))) from None
         raise NodeError(f"{path} is not valid TOML: {explain_toml_error(error, text)}") from None
+
+
+def _explain_foreign_lines(foreign: ForeignLines) -> list[str]:
+    """List the problems of a file into which TRL's fields were pasted in another syntax."""
+    try:
+        tables = tomllib.loads(foreign.rest)
+    except (ValueError, RecursionError) as error:
+        problems = [explain_toml_error(error, foreign.rest), *explain_pasted(foreign.fields, {})]
+    else:
+        _, problems = _validate(tables, foreign.fields)
+    return [foreign.advice, *problems]
 
 
 def parse_settings(tables: Mapping[str, Any], origin: str) -> Settings:
     """Validate a run file's tables, and apply the defaults that depend on other settings.
 
-    Tables built in Python may also hold paths and tuples. A NodeError's message starts with `origin`.
+    Tables built in Python may also hold paths and tuples. Fields of TRL's `GRPOConfig` are accepted if the
+    run does what they ask for. A NodeError's message starts with `origin`.
     """
-    try:
-        # Through JSON, strict validation accepts tables for sections yet refuses "8" or true for 8.
-        as_json = json.dumps(_to_json_value(tables, ()))
-        settings = Settings.model_validate_json(as_json, strict=True, extra="forbid")
-    except ValidationError as error:
-        raise NodeError(f"{origin}: {explain_validation_error(error, Settings)}") from None
-    except (ValueError, RecursionError) as error:
-        raise NodeError(f"{origin}: {error}.") from None
+    settings, problems = _validate(tables)
+    if settings is None or problems:
+        raise NodeError(list_problems(origin, problems))
     if problem := _find_source_problem(settings):
         raise NodeError(f"{origin}: {problem}")
     unused_limits = settings.loss.explicit_limits
@@ -412,6 +426,59 @@ def parse_settings(tables: Mapping[str, Any], origin: str) -> Settings:
             raise NodeError(f"{origin}: {error}") from None
     elif settings.share is not None:
         raise NodeError(f'{origin}: [share] means nothing without mode = "share", above the first section.')
+    return settings
+
+
+def _validate(
+    tables: Mapping[str, Any], more_pasted: Sequence[PastedField] = ()
+) -> tuple[Settings | None, list[str]]:
+    """Return the settings and their problems. With problems, the settings are incomplete, or None."""
+    try:
+        own_tables, pasted = split_pasted(tables)
+        plain_tables = _to_json_value(own_tables, ())
+    except (ValueError, RecursionError) as error:
+        return None, [f"{error}."]
+    problems = []
+    try:
+        settings = _build_settings(plain_tables)
+    except ValidationError as error:
+        problems = explain_validation_error(error, Settings)
+        settings = _build_without_mistakes(plain_tables, error)
+    except (ValueError, RecursionError) as error:
+        return None, [f"{error}."]
+    ours = {} if settings is None else _values_by_name(settings)
+    return settings, [*problems, *explain_pasted([*more_pasted, *pasted], ours)]
+
+
+def _build_without_mistakes(plain_tables: dict[str, Any], error: ValidationError) -> Settings | None:
+    """Remove what `error` is about from the tables, and build the rest, to compare pasted fields with."""
+    for problem in error.errors():
+        with suppress(LookupError, TypeError, ValueError):
+            *section, name = problem["loc"]
+            del functools.reduce(operator.getitem, section, plain_tables)[name]
+    with suppress(ValidationError):
+        return _build_settings({"tasks": {}} | plain_tables | {"model": {"name": "unknown"}})
+    return None
+
+
+def _values_by_name(settings: Settings) -> dict[str, Any]:
+    """Return the values that a run will have, by names such as "loss.kl"."""
+    sections = ("tasks", "sampling", "episodes", "training", "loss", "eval")
+    values = {f"{section}.{key}": value for section in sections for key, value in getattr(settings, section)}
+    values |= {f"loss.{key}": value for key, value in settings.loss.limits._asdict().items()}
+    values |= {"name": settings.name, "rewards.weight": [reward.weight for reward in settings.rewards]}
+    # Left unset, these two depend on the model or on the existing run.
+    if not settings.sets_max_tokens:
+        del values["sampling.max_tokens"]
+    if "every" not in settings.eval.model_fields_set:
+        del values["eval.every"]
+    return values
+
+
+def _build_settings(plain_tables: dict[str, Any]) -> Settings:
+    """Validate tables of JSON's types, and apply the defaults that depend on other settings."""
+    # Through JSON, strict validation accepts tables for sections yet refuses "8" or true for 8.
+    settings = Settings.model_validate_json(json.dumps(plain_tables), strict=True, extra="forbid")
     if any(source.has_agent for source in settings.tasks.sources_by_name.values()):
         limits = AGENT_LIMITS | settings.episodes.model_dump(exclude_unset=True)
         settings = settings.model_copy(update={"episodes": Episodes(**limits)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ..errors import LIST_ITEM
 from ..records import FAILED_ENDINGS
 from ..run.resources import format_size
 from .sources import SourceStatus
@@ -11,6 +12,11 @@ from .status import Status, Step, StepTiming
 def printable(text: str) -> str:
     """Escape what a terminal would act on instead of showing: control codes, line breaks, direction marks."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def printable_error(message: str) -> str:
+    """Escape an error's message as `printable` does, but keep the lines of a list of problems."""
+    return LIST_ITEM.join(map(printable, message.split(LIST_ITEM)))
 
 
 def format_duration(seconds: float) -> str:
