@@ -28,6 +28,7 @@ _COMMANDS = {
     "calibrate": inspect.calibrate,
     "eval": prepare.evaluate,
     "export": inspect.export,
+    "rollouts": inspect.rollouts,
     "serve": serve.serve,
     "pause": orders.pause,
     "resume": orders.resume,
@@ -103,7 +104,7 @@ def main() -> None:
         log_to,
     )
     from ..node.ranks.launch import refuse_under_torchrun
-    from ..node.report.format import printable
+    from ..node.report.format import printable_error
 
     command = sys.argv[1] if len(sys.argv) > 1 else ""
     if command in _LONG_RUNNING:
@@ -120,5 +121,5 @@ def main() -> None:
         print(STOPPED_MESSAGE, file=sys.stderr)
         exit_now(stop.status)
     except EXPECTED_ERRORS as error:
-        print(f"error: {printable(explain(error))}", file=sys.stderr)
+        print(f"error: {printable_error(explain(error))}", file=sys.stderr)
         exit_now(1)

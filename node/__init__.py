@@ -52,11 +52,22 @@ from typing import TYPE_CHECKING, Any
 from .errors import NodeError
 
 if TYPE_CHECKING:
-    from .api import check, evaluate, export, init, status, train
+    from .api import check, evaluate, export, export_rollouts, init, status, train
     from .config.run_config import RunConfig
     from .tasks.episodes.environment import Environment
 
-__all__ = ["Environment", "NodeError", "RunConfig", "check", "evaluate", "export", "init", "status", "train"]
+__all__ = [
+    "Environment",
+    "NodeError",
+    "RunConfig",
+    "check",
+    "evaluate",
+    "export",
+    "export_rollouts",
+    "init",
+    "status",
+    "train",
+]
 
 _MODULES = {"Environment": ".tasks.episodes.environment", "RunConfig": ".config.run_config"}
 """Where each exported name is defined, if not in `api`."""

@@ -24,11 +24,11 @@ import resource
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Container, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from ..swarm.address import Address
 from .commands.init import write_starter
@@ -46,6 +46,9 @@ from .report.eval_result import Comparison
 from .report.format import describe_news, printable
 from .report.status import Status, Step, StepTiming
 from .run.invite import Invite
+
+if TYPE_CHECKING:
+    from .commands.export_rollouts import RolloutExport
 
 StrPath = str | os.PathLike[str]
 StepChoice = int | Literal["best"] | None
@@ -408,24 +411,81 @@ def evaluate(
 
 @raise_as_node_error()
 @settings_restored()
-def export(folder: StrPath, out: StrPath, *, step: StepChoice = None, adapter: bool = False) -> int:
+def export(
+    folder: StrPath,
+    out: StrPath | None = None,
+    *,
+    step: StepChoice = None,
+    adapter: bool = False,
+    push: str | None = None,
+    public: bool = False,
+) -> int:
     """Write a trained version, with its tokenizer and a model card, as a folder for `from_pretrained`.
 
     Args:
         folder: The node's folder that holds the weights. Its node may be running.
-        out: The folder to write. It must be new or empty.
+        out: The folder to write. It must be new or empty. With `push` it is optional.
         step: A step's number, or "best" for the one with the best held-out score. The default is the last.
         adapter: For a LoRA run, whether to write the peft adapter alone instead of the merged model.
+        push: A repository on the Hugging Face Hub to upload it to, which is created if it is missing. The
+            token is that of `hf auth login` or HF_TOKEN.
+        public: Whether that repository is public. Otherwise it must be private.
 
     Returns:
         The step that was written.
 
     Raises:
-        NodeError: If `out` is not empty, `folder` lacks that version, or there is no adapter to write.
+        NodeError: If `out` is not empty, `folder` lacks that version, there is no adapter to write, or the
+            hub refuses the upload.
     """
-    from .policy.export import export
+    from .policy import export as exporting
 
-    return export(_resolve_path(folder), _resolve_path(out), step, adapter=adapter)
+    home = _resolve_path(folder)
+    path = None if out is None else _resolve_path(out)
+    if push is not None:
+        written_step, _ = exporting.push(home, path, push, step, adapter=adapter, public=public)
+        return written_step
+    if path is None:
+        raise NodeError("Name a folder to write as out, or a repository to upload to as push.")
+    if public:
+        raise NodeError("public means nothing without push.")
+    return exporting.export(home, path, step, adapter=adapter)
+
+
+@raise_as_node_error()
+def export_rollouts(
+    target: StrPath, out: StrPath, *, steps: int | Container[int] | None = None, key: StrPath | None = None
+) -> "RolloutExport":
+    """Write a run's rollouts, with their rewards, to a file with a row for each. It warns of missing steps.
+
+    Args:
+        target: The folder of a trainer or a learner, whether or not it is running, or an invite.
+        out: The new file to write, ending in .jsonl or .parquet.
+        steps: A step, or several such as `range(10, 21)`. The default is all.
+        key: For a private run's invite, the file of the owner's key or of an admitted one.
+
+    Returns:
+        The number of `rows`, the `steps` that were written, and the steps that are `missing`, under "pruned"
+        or "not_held".
+
+    Raises:
+        NodeError: If `out` exists, none of the steps has rollouts, or the invite's peers do not answer.
+    """
+    from .commands.export_rollouts import export_rollouts
+
+    if not isinstance(steps, int | Container | None) or isinstance(steps, str):
+        raise NodeError("steps must be a step's number, or a range or a list of them.")
+    chosen_steps = [steps] if isinstance(steps, int) else steps
+    folder_or_invite = parse_target(os.fspath(target))
+    identity = load_key(None if key is None else _resolve_path(key))
+    path = _resolve_path(out)
+    with settings_restored() if isinstance(folder_or_invite, Invite) else nullcontext():
+        result = run_in_thread(
+            lambda: export_rollouts(folder_or_invite, identity, path, chosen_steps, Activity())
+        )
+    for warning in result.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return result
 
 
 @raise_as_node_error()

@@ -62,12 +62,7 @@ def audit(
     from ..terminal.screen import Screen
     from ..terminal.summaries import audit_summary
 
-    try:
-        chosen_steps = None if steps == "all" else Steps.parse(steps)
-    except ValueError:
-        raise typer.BadParameter(
-            "expected all, none, or steps and ranges, as in 1,5-8", param_hint="--steps"
-        ) from None
+    chosen_steps = _parse_steps(steps)
     folder_or_invite = parse_target(target)
     identity = load_key(key)
     with Screen(quiet=True) as screen:
@@ -131,7 +126,12 @@ def export(
             metavar="DIR", help="The node's folder that holds the weights. The node may be running."
         ),
     ],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write. It must be new or empty.")],
+    out: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[OUT]", help="The folder to write. It must be new or empty. With --push it is optional."
+        ),
+    ] = None,
     step: StepChoice = None,
     adapter: Annotated[
         bool,
@@ -139,18 +139,105 @@ def export(
             "--adapter", help="For a LoRA run, write the peft adapter alone instead of the merged model."
         ),
     ] = False,
+    repo: Annotated[
+        str | None,
+        typer.Option(
+            "--push",
+            metavar="REPO",
+            help=(
+                "Upload it to this private repository on the Hugging Face Hub, which is created if it is "
+                "missing. The token is that of `hf auth login` or HF_TOKEN."
+            ),
+        ),
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="With --push, upload to a public repository instead.")
+    ] = False,
 ) -> None:
-    """Save a trained model as a folder for `from_pretrained`.
+    """Save a trained model as a folder for `from_pretrained`, or upload it to the Hub.
 
     The folder holds the weights, the tokenizer and a model card. The weights are rebuilt from the node's
-    patches, and checked against their hash in the ledger.
+    patches, and checked against their hash in the ledger. For a run's rollouts, see `rollswarm rollouts`.
     """
     from ..terminal.screen import Screen
 
     requested_step = parse_step(step)
+    if out is None and repo is None:
+        raise typer.BadParameter("name a folder to write, or add --push REPO", param_hint="OUT")
+    if public and repo is None:
+        raise typer.BadParameter("it means nothing without --push REPO", param_hint="--public")
+    folder = None if out is None else locate(out)
     with Screen() as screen:
-        from ...node.policy.export import export
+        from ...node.policy.export import export, push
 
-        screen.activity.doing("rebuilding and writing the model")
-        written_step = export(locate(home), locate(out), requested_step, adapter=adapter)
-        screen.activity.note(f"Wrote step {written_step} to {out}.")
+        activity = screen.activity
+        activity.doing("rebuilding and writing the model")
+        if repo is None:
+            assert folder is not None
+            written_step = export(locate(home), folder, requested_step, adapter=adapter)
+            activity.note(f"Wrote step {written_step} to {out}.")
+            return
+        written_step, upload = push(
+            locate(home),
+            folder,
+            repo,
+            requested_step,
+            adapter=adapter,
+            public=public,
+            on_upload=lambda: activity.doing(f"uploading the model to {repo}"),
+        )
+        if out is not None:
+            activity.note(f"Wrote step {written_step} to {out}.")
+        activity.note(
+            f"Uploaded step {written_step} to {upload.url}, which is {'public' if public else 'private'}."
+        )
+        if upload.removed:
+            activity.note(f"Removed earlier files, which its history keeps: {', '.join(upload.removed)}.")
+
+
+def rollouts(
+    target: Target,
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="The new file to write, ending in .jsonl or .parquet.")
+    ],
+    steps: Annotated[
+        str, typer.Option(metavar="LIST", help="The steps to write: all, or a list such as 1,5-8.")
+    ] = "all",
+    key: ReaderKey = None,
+) -> None:
+    """Save a run's rollouts, with their rewards, as JSONL or Parquet.
+
+    Each row is one rollout, with its step, worker, prompt, completion, rewards and advantage.
+    docs/reference/outputs.md describes the columns. Steps whose rollouts have been pruned, or are not held,
+    are named in a warning. The node may be running.
+    """
+    from ...node.commands.status import load_key, parse_target
+    from ...node.lifecycle import run_until_signalled
+    from ...node.report.table_file import check_table_path
+    from ..terminal.screen import Screen
+
+    chosen_steps = _parse_steps(steps)
+    folder_or_invite = parse_target(target)
+    identity = load_key(key)
+    path = locate(out)
+    check_table_path(path)
+    with Screen() as screen:
+        from ...node.commands.export_rollouts import describe_steps, export_rollouts
+
+        activity = screen.activity
+        result = run_until_signalled(
+            export_rollouts(folder_or_invite, identity, path, chosen_steps, activity)
+        )
+        activity.note(f"Wrote {result.rows:,} rollouts of {describe_steps(result.steps)} to {out}.")
+        for warning in result.warnings:
+            activity.warn(warning)
+
+
+def _parse_steps(text: str) -> Steps | None:
+    """Parse the value of --steps. None means all."""
+    try:
+        return None if text == "all" else Steps.parse(text)
+    except ValueError:
+        raise typer.BadParameter(
+            "expected all, none, or steps and ranges, as in 1,5-8", param_hint="--steps"
+        ) from None

@@ -25,6 +25,9 @@ and then `train`.
 | `status` | reads a run's status; parses the TARGET argument |
 | `audit` | verifies a run's ledger, versions, rollouts and bans |
 | `audit_rollouts` | verifies one step's rollouts, or one ban's evidence, for `audit` |
+| `export_rollouts` | writes a run's rollouts to a JSONL or Parquet file |
+| `rollout_rows` | turns a step's batch into the rows of that file |
+| `swarm_fetcher` | fetches stored data for those commands, when they are given an invite |
 | `doctor` | tests whether this machine can join a run |
 
 Two folders recur as parameters. `home` is the node's own, with its key and its runs. `config_folder` is the

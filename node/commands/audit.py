@@ -5,21 +5,19 @@ evidence again. Start at `_Auditor.audit`. The checks of rollouts and bans are i
 """
 
 import json
-import time
 from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from ...swarm.broadcast.store import Blob, MissingShard, ShardStore
-from ...swarm.errors import BadMessage, NotHeld, SwarmError, Unreachable
+from ...swarm.errors import BadMessage, SwarmError
 from ...swarm.identity import Identity
 from ..errors import NodeError
 from ..inference.packing import Packer
 from ..peer.node import Node
-from ..peer.observer import PROGRESS_TIMEOUT, observe, read_whole_ledger
+from ..peer.observer import PROGRESS_TIMEOUT, observe
 from ..planning.machine import build_for_inference
 from ..policy.compute import Compute
 from ..policy.loading import go_offline, import_from_hub_cache, quiet_libraries
@@ -30,15 +28,12 @@ from ..report.status import Step
 from ..run.evals import with_late_scores
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
-from ..run.protocol import fetch_newest_snapshot
-from ..run.snapshots import Snapshot
 from ..run.state import RunState
 from .audit_rollouts import recheck_ban, recheck_step
+from .swarm_fetcher import SwarmFetcher
 
 Fetch = Callable[[Blob], Awaitable[None]]
 """Fetches a blob, unless it is known that no peer has it. Raises SwarmError if that cannot be found out."""
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -75,7 +70,7 @@ async def audit(
     async def audit_from_swarm(node: Node) -> Audit:
         await compute(import_from_hub_cache, node.run.manifest.model, node.run.shards)
         await node.discovery.changed.until(lambda: node.discovery.refresh_count)
-        fetcher = _SwarmFetcher(node)
+        fetcher = SwarmFetcher(node, PROGRESS_TIMEOUT)
         await fetcher.adopt_newest_snapshot()
         return await _Auditor(node.run, fetcher.fetch, compute, activity).audit(steps, None)
 
@@ -88,64 +83,6 @@ async def audit(
         run.shards = ShardStore(run.shards.folder, read_only=True)
         with run.shards.reading():
             return await _Auditor(run, fetch_nothing, compute, activity).audit(steps, target.metrics)
-
-
-class _SwarmFetcher:
-    """A source of what an audit needs from the swarm. It retries while peers are busy or out of reach."""
-
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._retry_seconds = PROGRESS_TIMEOUT
-
-    async def adopt_newest_snapshot(self) -> None:
-        """Record the trainers' newest snapshot, from which versions are rebuilt if older patches are gone."""
-        node = self._node
-        try:
-            snapshot = await self._with_retries(self._fetch_newest_snapshot)
-        except SwarmError:  # If it was needed, the versions that cannot be rebuilt make the audit incomplete.
-            return
-        if snapshot is None:
-            return
-        if snapshot.step > node.run.state.step:  # The run has advanced since we read the ledger.
-            await read_whole_ledger(node)
-        if snapshot.matches_ledger(node.run.ledger):
-            node.run.keep_snapshot(snapshot)
-
-    async def fetch(self, blob: Blob) -> None:
-        """Fetch a blob, unless a trainer says that it is not held. Raises SwarmError on any other failure."""
-        if self._node.run.shards.missing(blob):
-            await self._with_retries(lambda: self._fetch_if_held(blob))
-
-    async def _fetch_if_held(self, blob: Blob) -> None:
-        try:
-            await self._node.blobs.fetch_once(blob)
-        except NotHeld:
-            return
-        except Unreachable:
-            self._require_trainers()  # "No trainer is connected" is a more useful error than this one.
-            raise
-
-    def _require_trainers(self) -> list[str]:
-        """Return the connected trainers. Raises Unreachable if there is none."""
-        trainers = self._node.connected_trainers()
-        if not trainers:
-            raise Unreachable("no trainer is connected")
-        return trainers
-
-    async def _fetch_newest_snapshot(self) -> Snapshot | None:
-        node = self._node
-        trainers = self._require_trainers()
-        snapshots = [await fetch_newest_snapshot(node.network, trainer, node.run) for trainer in trainers]
-        return max(filter(None, snapshots), key=lambda snapshot: snapshot.step, default=None)
-
-    async def _with_retries(self, request: Callable[[], Awaitable[T]]) -> T:
-        deadline = time.monotonic() + self._retry_seconds
-        while time.monotonic() < deadline:
-            with suppress(SwarmError):
-                return await request()
-            await self._node.connection.wait_to_retry()
-        self._retry_seconds = 0.0  # If the swarm is gone, wait for it once and not at every step.
-        return await request()
 
 
 class _Auditor:

@@ -20,6 +20,7 @@ versions. Start with `model`, then read `patch` and `versions`. Generation is in
 | `adapter` | attaches, initializes, merges and saves a LoRA adapter |
 | `saved_adapter` | reads the peft adapter that `lora.init` names |
 | `export` | writes a version as a transformers model or a peft adapter |
+| `hub_upload` | uploads an export to the Hugging Face Hub |
 | `model_card` | renders an export's README.md |
 | `compute` | the device, the model thread and deterministic kernels |
 | `memory` | limits memory use, and recognizes out-of-memory errors |

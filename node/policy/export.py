@@ -3,6 +3,8 @@
 import json
 import secrets
 import shutil
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +17,7 @@ from ..run.evals import resolve_step
 from ..run.folder import Folder, Run
 from ..run.manifest import ModelInfo
 from . import adapter as lora
+from .hub_upload import HubRepo, Upload
 from .loading import build_policy, quiet_libraries
 from .model import Policy
 from .model_card import base_commit, hub_id, model_card
@@ -27,35 +30,78 @@ def export(home: Path, out: Path, step: int | Literal["best"] | None = None, *, 
 
     A LoRA run's adapter is merged into the model, unless `adapter` asks for it alone.
     """
-    quiet_libraries()
+    _require_new_folder(out)
+    with Folder(home).current_run() as run:
+        version = _choose_version(run, step, adapter)
+        _write_atomically(run, version, out, adapter, repo_id=None)
+    return version
+
+
+def push(
+    home: Path,
+    out: Path | None,
+    repo_name: str,
+    step: int | Literal["best"] | None = None,
+    *,
+    adapter: bool = False,
+    public: bool = False,
+    on_upload: Callable[[], object] = lambda: None,
+) -> tuple[int, Upload]:
+    """Export as `export` does, and upload the files to the hub. Returns the version's number too.
+
+    Without `out`, the files are in a temporary folder. Access to the hub is checked before they are written.
+    """
+    if out is not None:
+        _require_new_folder(out)
+    with tempfile.TemporaryDirectory(prefix="rollswarm-") as scratch:
+        folder = out or Path(scratch, "export")
+        with Folder(home).current_run() as run:
+            version = _choose_version(run, step, adapter)
+            repo = HubRepo.open(repo_name, public=public)
+            files = _write_atomically(run, version, folder, adapter, repo.id)
+        on_upload()
+        try:
+            return version, repo.upload(folder, files, f"Upload step {version} with rollswarm")
+        except NodeError as error:
+            raise NodeError(f"{error} The export is complete in {out}." if out else str(error)) from None
+
+
+def _require_new_folder(out: Path) -> None:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise NodeError(f"{out} exists and is not an empty folder. Name a new one.")
     if out.exists() and out.samefile("."):  # Replacing it would leave the user's shell in a deleted folder.
         raise NodeError(f"{out} is the working folder, which an export would replace. Name a new one in it.")
-    with Folder(home).current_run() as run:
-        if adapter and run.manifest.model.adapter is None:
-            raise NodeError(
-                "This run has no [lora], so no adapter: it trains the whole model. Leave out --adapter."
-            )
-        version = resolve_step(run, step)
-        out = out.resolve()
-        # Write beside `out` and then rename, so that a failed export leaves nothing behind.
-        staging = out.with_name(f".{out.name}.{secrets.token_hex(4)}")
-        staging.mkdir(parents=True)
-        try:
-            _write_export(run, version, staging, adapter)
-            staging.replace(out)
-        except MissingShard as error:
-            raise NodeError(
-                f"This node does not hold all of version {version}: {error}. Export from a trainer's folder; "
-                "one with --max-disk keeps only the best version and the recent ones."
-            ) from None
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    return version
 
 
-def _write_export(run: Run, version: int, folder: Path, adapter: bool) -> None:
+def _choose_version(run: Run, step: int | Literal["best"] | None, adapter: bool) -> int:
+    if adapter and run.manifest.model.adapter is None:
+        raise NodeError(
+            "This run has no [lora], so no adapter: it trains the whole model. Leave out --adapter."
+        )
+    return resolve_step(run, step)
+
+
+def _write_atomically(run: Run, version: int, out: Path, adapter: bool, repo_id: str | None) -> list[str]:
+    """Write beside `out` and then rename, so that a failure leaves nothing. Returns the files' names."""
+    quiet_libraries()
+    out = out.resolve()
+    staging = out.with_name(f".{out.name}.{secrets.token_hex(4)}")
+    staging.mkdir(parents=True)
+    try:
+        _write_export(run, version, staging, adapter, repo_id)
+        files = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+        staging.replace(out)
+    except MissingShard as error:
+        raise NodeError(
+            f"This node does not hold all of version {version}: {error}. Export from a trainer's folder; "
+            "one with --max-disk keeps only the best version and the recent ones."
+        ) from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return files
+
+
+def _write_export(run: Run, version: int, folder: Path, adapter: bool, repo_id: str | None) -> None:
     facts = run.manifest.model
     is_merged = facts.adapter is not None and not adapter
     dtype = torch.float32 if is_merged else torch.bfloat16
@@ -66,7 +112,8 @@ def _write_export(run: Run, version: int, folder: Path, adapter: bool) -> None:
     else:
         _write_model(policy, facts, folder)
     _write_generation_settings(policy, facts, folder)
-    (folder / "README.md").write_text(model_card(run, version, adapter=adapter), encoding="utf-8")
+    card = model_card(run, version, adapter=adapter, repo_id=repo_id)
+    (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def _write_adapter(policy: Policy, facts: ModelInfo, folder: Path) -> None:

@@ -17,12 +17,12 @@ _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
 _LOAD_MODEL = """from transformers import AutoModelForCausalLM
 
-model = AutoModelForCausalLM.from_pretrained(THIS_FOLDER)"""
+model = AutoModelForCausalLM.from_pretrained({location})"""
 _LOAD_ADAPTER = """from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 {loading}
-model = PeftModel.from_pretrained(base, THIS_FOLDER)"""
+model = PeftModel.from_pretrained(base, {location})"""
 _LOAD_BASE = """# The run trained on the base model's values rounded to bfloat16, and computed in float32.
 base = AutoModelForCausalLM.from_pretrained({base}, dtype="bfloat16").float()"""
 _LOAD_FINE_TUNED_BASE = """# The base is a light fine-tune, which bfloat16 would round away.
@@ -39,8 +39,11 @@ def base_commit(model: ModelInfo) -> str | None:
     return model.hub_commit if hub_id(model) else None
 
 
-def model_card(run: Run, step: int, *, adapter: bool) -> str:
-    """Render the model card of version `step`. `adapter` says that the export is the adapter alone."""
+def model_card(run: Run, step: int, *, adapter: bool, repo_id: str | None = None) -> str:
+    """Render the model card of version `step`.
+
+    `adapter` says that the export is the adapter alone, and `repo_id` where on the hub it goes.
+    """
     model = run.manifest.model
     base_id = hub_id(model)
     trained_step = trained_at(run, step)
@@ -74,7 +77,7 @@ def model_card(run: Run, step: int, *, adapter: bool) -> str:
         f"# {base_name} after step {step}",
         f"{kind}, trained by reinforcement learning on a rollswarm swarm.",
         "\n".join(f"- {name}: {value}" for name, value in facts.items() if value is not None),
-        f"## Use\n\n```python\n{_usage(model, adapter)}\n```",
+        f"## Use\n\n```python\n{_usage(model, adapter, repo_id)}\n```",
         f"## Settings at this step\n\n```toml\n{_settings_toml(model, recipe)}\n```",
     ]
     return "\n\n".join(paragraphs) + "\n"
@@ -107,17 +110,18 @@ def _front_matter(model: ModelInfo, adapter: bool) -> str:
     return f"---\n{lines}---"
 
 
-def _usage(model: ModelInfo, adapter: bool) -> str:
+def _usage(model: ModelInfo, adapter: bool, repo_id: str | None) -> str:
     """Render the Python that loads the export."""
+    location = json.dumps(repo_id) if repo_id else "THIS_FOLDER"
     if not adapter:
-        return _LOAD_MODEL
+        return _LOAD_MODEL.format(location=location)
     base_id = hub_id(model)
     template = _LOAD_FINE_TUNED_BASE if model.is_rounded_stochastically else _LOAD_BASE
     base = json.dumps(base_id) if base_id else "BASE_FOLDER"
     if commit := base_commit(model):
         base += f', revision="{commit}"'
     loading = template.format(base=base)
-    return _LOAD_ADAPTER.format(loading=loading)
+    return _LOAD_ADAPTER.format(loading=loading, location=location)
 
 
 def _held_out_summary(run: Run, step: int) -> str:
