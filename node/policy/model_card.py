@@ -56,6 +56,7 @@ def model_card(run: Run, step: int, *, adapter: bool, repo_id: str | None = None
         "Base revision": _describe_revision(model),
         "Started from the adapter": _inline_code(initial_adapter.name) if initial_adapter else None,
         "Step": step if trained_step == step else f"{step}, a rollback to the weights of step {trained_step}",
+        "Run name": _inline_code(run.state.recipe.name) if run.state.recipe.name else None,
         "Run id": _inline_code(run.id.hex()),
         "Policy hash": _inline_code((commit or model).policy_hash.hex()),
         "Tasks": _inline_code(_last_part(recipe.tasks.name)),

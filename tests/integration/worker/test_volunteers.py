@@ -12,6 +12,7 @@ from kit.runs import write_run
 from rollswarm.node.commands.amend import amend
 from rollswarm.node.config.settings import read_settings
 from rollswarm.node.owner.client import give_order
+from rollswarm.node.policy.model_card import model_card
 from rollswarm.node.records import OrderKind
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.run.folder import Folder
@@ -42,6 +43,9 @@ def test_the_doctor_and_join_tell_whether_a_run_fits_before_any_download(nodes, 
     assert re.search(r"! swarm +paused by the owner", doctor)
     joining = cramped.ends(78)
     assert "--max-memory allows 800 MB" in joining and joining.count("The owner has paused the run") == 1
+    with Folder(home).current_run() as run:
+        card = model_card(run, 0, adapter=False)
+    assert "- Run name: `Sums`" in card and "Join" not in card
     for output in (doctor, joining):
         assert "in these words:\n  | Sums\n  |\n  | [red]Join\\x1b[2J us\n" in output
     assert not list(tmp_path.glob("cramped/runs/*/shards/*")) and not (tmp_path / "home").exists()
