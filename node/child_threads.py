@@ -28,7 +28,7 @@ def set_child_threads(count: int, *, is_default: bool) -> None:
     value = str(count)
     if is_default:
         value = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or value
-    variables = dict.fromkeys(_THREAD_VARIABLES, value)
+    variables: dict[str, str] = dict.fromkeys(_THREAD_VARIABLES, value)
     variables["MKL_DYNAMIC"] = "FALSE"  # Or MKL picks a lower number by itself, and results depend on it.
     _variables = {name: text for name, text in variables.items() if not (is_default and name in os.environ)}
 

@@ -207,9 +207,9 @@ def open_chain(
     for slow_path in context.slow_paths():
         activity.note(slow_path)
     recipe = context.suite.recipe(Verification(numerics="exact", **asdict(TOLERANCE)))
-    assert recipe.share is not None
     if creator_run:
         recipe = _with_name_of(creator_run, recipe)
+    assert recipe.share is not None
     memory = LeastNeed(machine.limited, context.policy.shape, context.workload).sizes.device
     activity.note(
         f"Training {model.name} takes over {format_size(memory)} of memory. Other learners' models, which "
