@@ -391,7 +391,7 @@ def evaluate(
     from .config.benchmark import evaluation_config
     from .policy.compute import Compute
 
-    config, is_benchmark = evaluation_config(run, tasks)
+    config = evaluation_config(run, tasks)
     compute = Compute(device, _validate_threads(threads))
     chosen = VersionChoice(None if folder is None else _resolve_path(folder), step)
     other = VersionChoice(None if against is None else _resolve_path(against), against_step)
@@ -399,14 +399,14 @@ def evaluate(
         evaluator = Evaluator(
             device=compute.device,
             activity=activity,
-            is_benchmark=is_benchmark,
+            config=config,
             limit=limit,
             samples=samples,
             greedy=greedy,
             threshold=threshold,
             output=None if output is None else _resolve_path(output),
         )
-        return run_in_thread(lambda: compute(evaluator.compare, config, chosen, other))
+        return run_in_thread(lambda: compute(evaluator.compare, chosen, other))
 
 
 @raise_as_node_error()

@@ -182,7 +182,7 @@ def evaluate(
             "name the run file, for its tasks and rewards, and give the folder as --dir",
             param_hint="RUN.toml",
         )
-    config, is_benchmark = evaluation_config(run_file, tasks)
+    config = evaluation_config(run_file, tasks)
     requested_step = parse_step(step)
     other_step = parse_step(against_step, "--against-step")
     with Screen(quiet=True) as screen, redirect_stdout(sys.stderr):  # The owner's code may print.
@@ -193,7 +193,7 @@ def evaluate(
         evaluator = Evaluator(
             device=compute.device,
             activity=screen.activity,
-            is_benchmark=is_benchmark,
+            config=config,
             limit=limit,
             samples=samples,
             greedy=greedy,
@@ -202,7 +202,7 @@ def evaluate(
         )
         chosen = VersionChoice(home and locate(home), requested_step)
         other = VersionChoice(against and locate(against), other_step)
-        comparison = run_until_signalled(compute(evaluator.compare, config, chosen, other))
+        comparison = run_until_signalled(compute(evaluator.compare, chosen, other))
     _print_report(comparison, as_json)
 
 

@@ -14,6 +14,7 @@ from typing import Literal
 import torch
 
 from ...swarm.broadcast.store import MissingShard, ShardStore
+from ..config.benchmark import BenchmarkConfig
 from ..config.run_config import RunConfig
 from ..errors import NodeError
 from ..inference.engine import TransformersEngine
@@ -87,8 +88,8 @@ class Evaluator:
 
     device: torch.device
     activity: Activity
-    is_benchmark: bool = False
-    """Whether all of the source's tasks are scored, and not its held-out ones."""
+    config: RunConfig
+    """The tasks, rewards and sampling settings, and the model to score if no folder is named."""
     limit: int | None = None
     """How many of the tasks to take, from the first."""
     samples: int | None = None
@@ -99,17 +100,21 @@ class Evaluator:
     output: Path | None = None
     """The new file for every completion and its rewards."""
 
-    def compare(self, config: RunConfig, chosen: VersionChoice, against: VersionChoice) -> Comparison:
+    @property
+    def is_benchmark(self) -> bool:
+        """Whether all of the source's tasks are scored, and not its held-out ones."""
+        return isinstance(self.config, BenchmarkConfig)
+
+    def compare(self, chosen: VersionChoice, against: VersionChoice) -> Comparison:
         """Score the `chosen` version, and the one to compare it `against`. Runs on the model thread.
 
-        `config` gives the tasks, rewards and sampling settings, and the model if `chosen` has no folder.
         Without a folder of its own, `against` is a version of the same run, by default the base model.
         """
         self._check_arguments(chosen, against)
         quiet_libraries()
         self.activity.doing("reading the tasks and rewards")
         with ExitStack() as stack:
-            suite = stack.enter_context(closing(self._load_suite(config)))
+            suite = stack.enter_context(closing(self._load_suite()))
             self._require_enough_tasks(suite.source.held_out)
             models = self._open_models(suite, chosen, against, stack)
             if run := next((model.run for model in reversed(models) if model.run), None):
@@ -141,10 +146,19 @@ class Evaluator:
         if self.output is not None:
             check_table_path(self.output)
 
-    def _load_suite(self, config: RunConfig) -> TaskSuite:
-        if self.is_benchmark:
+    def _load_suite(self) -> TaskSuite:
+        config = self.config
+        if not isinstance(config, BenchmarkConfig):
+            return TaskSuite.load(config.settings, config.folder, config.given)
+        try:
             return TaskSuite.load_benchmark(config.settings, config.folder, config.given, self.limit)
-        return TaskSuite.load(config.settings, config.folder, config.given)
+        except NodeError as error:
+            if not config.ignores_options:
+                raise
+            raise type(error)(
+                f"{error} This run file's tasks.options are for its own source. To give --tasks some, "
+                "use a run file without tasks.source."
+            ) from None
 
     def _open_models(
         self, suite: TaskSuite, chosen: VersionChoice, against: VersionChoice, stack: ExitStack

@@ -1,6 +1,5 @@
 """The settings for scoring a whole benchmark: a run file's, with the benchmark as its only source."""
 
-import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,28 @@ from typing import Any
 from ..errors import NodeError
 from .paths import locate
 from .run_config import RunConfig
-from .settings import GIVEN_PREFIX, CommonTaskSettings, SourceSettings, TaskSettings, read_tables
+from .settings import GIVEN_PREFIX, CommonTaskSettings, Settings, SourceSettings, TaskSettings, read_tables
 
 _GIVEN_BENCHMARK = f"{GIVEN_PREFIX}benchmark"
 
 
-def evaluation_config(run: RunConfig | str | os.PathLike[str], tasks: Any) -> tuple[RunConfig, bool]:
-    """Return the settings of an evaluation, and whether their source is a benchmark, to be scored whole.
+class BenchmarkConfig(RunConfig):
+    """Settings whose only source is a benchmark, all of whose tasks are scored."""
+
+    def __init__(self, config: RunConfig, settings: Settings, tasks: Any) -> None:
+        """Take `config` with other `settings`. `tasks` is the benchmark, in case it was passed as data."""
+        self.folder = config.folder
+        self.saved_ns = config.saved_ns
+        self.settings = settings
+        is_given = settings.tasks.source == _GIVEN_BENCHMARK
+        self.given = config.given | ({_GIVEN_BENCHMARK: tasks} if is_given else {})
+        sources = config.settings.tasks.sources_by_name.values()
+        self.ignores_options = not settings.tasks.options and any(source.options for source in sources)
+        """Whether the run file has `tasks.options`, and they are for another source."""
+
+
+def evaluation_config(run: RunConfig | str | os.PathLike[str], tasks: Any) -> RunConfig:
+    """Return the settings of an evaluation: a `BenchmarkConfig`, unless it is of the held-out tasks.
 
     `tasks` is a source's name, a path from the working folder, data, or None for the held-out tasks. A run
     file needs no source then. If it has none, its `tasks.held_out` is the default benchmark.
@@ -25,13 +39,13 @@ def evaluation_config(run: RunConfig | str | os.PathLike[str], tasks: Any) -> tu
         table = read_tables(locate(os.fspath(run))).get("tasks", {})
         has_no_source = isinstance(table, dict) and not table.keys() & {"source", "mix"}
         if has_no_source and (tasks is not None or "held_out" in table):
-            return _without_training_source(run, table, tasks), True
+            return _without_training_source(run, table, tasks)
         config = RunConfig(run)
     if tasks is None:
-        return config, False
+        return config
     name = _source_name(tasks)
     source, options = _find_source(config, name)
-    return _with_only_source(config, source, name, options, tasks), True
+    return _with_only_source(config, source, name, options, tasks)
 
 
 def _without_training_source(file: str | os.PathLike[str], table: dict[str, Any], tasks: Any) -> RunConfig:
@@ -103,8 +117,5 @@ def _with_only_source(
         for reward in config.settings.rewards
         if reward.applies_to(source.name)
     )
-    benchmark = copy.copy(config)
-    benchmark.settings = config.settings.model_copy(update={"tasks": task_settings, "rewards": rewards})
-    if name == _GIVEN_BENCHMARK:
-        benchmark.given = config.given | {name: tasks}
-    return benchmark
+    settings = config.settings.model_copy(update={"tasks": task_settings, "rewards": rewards})
+    return BenchmarkConfig(config, settings, tasks)

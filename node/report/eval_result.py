@@ -166,7 +166,7 @@ class Comparison:
         """Yield the lines under the table."""
         if self.better is not None and self.worse is not None:
             same = self.tasks - self.better - self.worse
-            yield f"The reward rose on {self.better} task(s), fell on {self.worse}, and stayed on {same}."
+            yield f"The reward is higher on {self.better} task(s), lower on {self.worse} and equal on {same}."
         if len({version.model for version in self.versions}) > 1:
             yield f"The models are {' and '.join(version.model for version in self.versions)}."
         if self.truncated:

@@ -157,9 +157,8 @@ def test_a_generator_of_episodes_is_a_benchmark_too(tmp_path, model_folder):
 
 def test_a_benchmark_gets_the_options_and_rewards_of_the_source_that_names_it(tmp_path):
     def benchmark(run, tasks=None):
-        config, is_benchmark = evaluation_config(run, tasks)
+        config = evaluation_config(run, tasks)
         [source] = config.settings.tasks.sources_by_name.values()
-        assert is_benchmark
         return (
             source.source,
             source.options,
@@ -205,3 +204,7 @@ def test_mistakes_are_named_and_no_file_is_overwritten(runs, tmp_path):
         with pytest.raises(NodeError, match=cause):
             evaluate(folder / "a/run.toml", **arguments)
     assert read_jsonl(taken) == ["kept"]
+    (tmp_path / "excel.csv").write_text("question\nZoë\nJosé\n", encoding="cp1252")
+    config = RunConfig(folder / "a/run.toml", tasks={"options": {"encoding": "cp1252"}})
+    with pytest.raises(NodeError, match="options are for its own source"):
+        evaluate(config, tasks=tmp_path / "excel.csv")

@@ -41,4 +41,4 @@ def test_a_reward_of_two_values_changes_as_its_pass_rate_does(high, gains):
     found = compare(before, after, [high] * 40)
     rate, reward = found.change.pass_at_1, found.change.reward
     assert (reward.low, reward.high) == pytest.approx((high * rate.low, high * rate.high))
-    assert reward.low < 0 and f"rose on {gains} task(s), fell on 0, and stayed on {40 - gains}" in str(found)
+    assert reward.low < 0 and f"higher on {gains} task(s), lower on 0 and equal on {40 - gains}" in str(found)
