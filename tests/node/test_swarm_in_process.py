@@ -8,8 +8,9 @@ import pytest
 from kit.nodes import hashes, metrics
 from kit.reference_trainer import ReferenceTrainer
 from kit.runs import write_run
+from rollswarm.node.commands.export_rollouts import export_rollouts
 from rollswarm.node.records import OrderKind
-from rollswarm.node.report.activity import Phase
+from rollswarm.node.report.activity import Activity, Phase
 from rollswarm.node.rollouts import reputation
 
 ENDLESS = {"steps": 100_000, "learning_rate": 1e-4}
@@ -74,7 +75,7 @@ async def test_three_trainers_go_on_without_one_that_crashes_and_take_it_back(sw
     assert [commit.source.drawn for commit in steps] == [6 * commit.step for commit in steps]
 
 
-async def test_a_paused_trainer_makes_no_step_and_stays_paused_after_a_crash(swarm, tmp_path, model_folder):
+async def test_a_paused_trainer_stays_paused_after_a_crash_and_serves_rollouts(swarm, tmp_path, model_folder):
     trainer = swarm.train(write_run(tmp_path / "run", model_folder, training=ENDLESS))
     swarm.join_as_worker(await trainer.invite())
     await trainer.until(lambda state: state.step >= 1)
@@ -85,6 +86,14 @@ async def test_a_paused_trainer_makes_no_step_and_stays_paused_after_a_crash(swa
     assert trainer.node.run.state.step == paused_at
     await trainer.order(OrderKind.RESUME)
     await trainer.until(lambda state: state.step > paused_at)
+
+    await trainer.order(OrderKind.PAUSE)
+    run = trainer.node.run
+    run.shards.discard([run.ledger.commit_of(1).batch])
+    for name, target in {"invite": await trainer.invite(), "folder": trainer.folder}.items():
+        written = await export_rollouts(target, None, tmp_path / f"{name}.jsonl", [1, 2], Activity())
+        assert (written.rows, written.missing) == (24, {"not_held": [1]})
+    assert (tmp_path / "invite.jsonl").read_text() == (tmp_path / "folder.jsonl").read_text()
 
 
 async def test_a_learner_that_crashes_ends_with_the_policy_of_one_that_does_not(
