@@ -10,6 +10,9 @@ import { isUnverified, learnerStyle } from "./status.js";
 import { indexLearners } from "./totals.js";
 
 const MAX_LEARNERS_FOR_ARROWS = 3;
+/** With more flows than this, an element for each would take the browser seconds. */
+const MAX_FLOWS_FOR_ELEMENTS = 1000;
+const MERGED_SHADES = 20;
 
 // Lengths are in the SVG's units.
 const WIDTH = 400;
@@ -44,16 +47,16 @@ export const flowDiagram = memoize((panel, selected) => {
     "data-tone": flowTone(flow),
     "data-faint": learners.has(selected) && flow.taker !== selected && flow.sender !== selected,
   });
-  const tooltip = (flow) => {
+  const describe = (flow) => {
     const receiver = peerName(learners.get(flow.taker), 40);
     const sender = peerName(learners.get(flow.sender), 40);
     const taken = `${receiver} took ${pluralize(flow.taken, "group")} from ${sender}`;
     const notTaken = describeKinds(countByKind(flow.refused));
-    return h("title", notTaken ? `${taken}. Not taken: ${notTaken}` : taken);
+    return notTaken ? `${taken}. Not taken: ${notTaken}` : taken;
   };
   const hasArrows = learners.size <= MAX_LEARNERS_FOR_ARROWS;
   const draw = hasArrows ? drawArrows : drawMatrix;
-  const { viewBox, content } = draw(panel, selected, { maxTaken, flowProps, tooltip });
+  const { viewBox, content } = draw(panel, selected, { maxTaken, flowProps, describe });
   const props = {
     viewBox: viewBox.join(" "),
     role: "img",
@@ -71,7 +74,7 @@ export const flowDiagram = memoize((panel, selected) => {
 });
 
 /** Draws the learners in a row or a triangle, with an arrow for each flow. */
-function drawArrows({ learners, flows }, selected, { maxTaken, flowProps, tooltip }) {
+function drawArrows({ learners, flows }, selected, { maxTaken, flowProps, describe }) {
   const isRow = learners.length <= 2;
   const radiusX = learners.length > 1 ? 145 : 0;
   const radiusY = isRow ? 0 : 115;
@@ -87,7 +90,7 @@ function drawArrows({ learners, flows }, selected, { maxTaken, flowProps, toolti
     const { shaft, head } = geometryOf(flow);
     const width = round(1.2 + 2.8 * (flow.taken / maxTaken));
     const paths = [h("path.shaft", { d: shaft, "stroke-width": width }), h("path.head", { d: head })];
-    return h("g", flowProps(flow), paths, tooltip(flow));
+    return h("g", flowProps(flow), paths, h("title", describe(flow)));
   };
   const countLabel = (flow) =>
     h(
@@ -148,17 +151,20 @@ function arrowGeometry(from, to, bend) {
 }
 
 /** Draws a heat map, with a row for each receiver and a column for each sender. */
-function drawMatrix({ learners, flows }, selected, { maxTaken, flowProps, tooltip }) {
+function drawMatrix(panel, selected, { maxTaken, flowProps, describe }) {
+  const { learners, flows } = panel;
   const hasNames = (WIDTH - NAMES_MARGIN) / learners.length >= MIN_CELL_FOR_NAMES;
   const margin = hasNames ? NAMES_MARGIN : AXES_MARGIN;
   const side = WIDTH - margin;
   const cell = side / learners.length;
   const filled = CELL_FILL * cell;
   const offsets = new Map(learners.map(({ id }, index) => [id, index * cell]));
+  const cornerOf = (flow) => ({ x: offsets.get(flow.sender), y: offsets.get(flow.taker) });
+  const shadeOf = (flow) => (flow.taken ? Math.sqrt(flow.taken / maxTaken) : 0.3);
   const square = (flow) => {
-    const corner = { x: offsets.get(flow.sender), y: offsets.get(flow.taker) };
+    const corner = cornerOf(flow);
     const centre = { x: corner.x + filled / 2, y: corner.y + filled / 2 };
-    const shade = flow.taken ? Math.sqrt(flow.taken / maxTaken) : 0.3;
+    const shade = shadeOf(flow);
     const size = { width: round(filled), height: round(filled), rx: round(0.12 * cell) };
     const countSelector = shade > 0.75 ? "text.within.deep" : "text.within";
     return h(
@@ -167,12 +173,16 @@ function drawMatrix({ learners, flows }, selected, { maxTaken, flowProps, toolti
       h(
         "rect.cell",
         { ...positionProps(corner), ...size, style: `--shade: ${shade.toFixed(2)}` },
-        tooltip(flow),
+        h("title", describe(flow)),
       ),
       cell >= MIN_CELL_FOR_COUNTS &&
         h(countSelector, positionProps(centre), compactNumber.format(flow.taken)),
     );
   };
+  const squares =
+    flows.length <= MAX_FLOWS_FOR_ELEMENTS
+      ? flows.map(square)
+      : [mergedSquares(flows, filled, { cornerOf, shadeOf, flowProps }), pointerArea(panel, side, describe)];
   const nameLabels = (learner) => {
     const offset = round(offsets.get(learner.id) + filled / 2);
     const nameClass = learner.claims.name ? ".named" : "";
@@ -195,9 +205,40 @@ function drawMatrix({ learners, flows }, selected, { maxTaken, flowProps, toolti
     content: [
       h("rect.core", { width: side, height: side, rx: 3 }),
       h("path.links", { d: `M0 0L${side} ${side}` }),
-      h("g", flows.map(square)),
+      h("g", squares),
       h("g", hasNames ? learners.map(nameLabels) : axisTitles),
       offsets.has(selected) && highlight(offsets.get(selected)),
     ],
   };
+}
+
+/** Draws the matrix's squares as one path for each colour. */
+function mergedSquares(flows, size, { cornerOf, shadeOf, flowProps }) {
+  const outline = `h${round(size)}v${round(size)}h${round(-size)}z`;
+  const paths = new Map();
+  for (const flow of flows) {
+    const { "data-tone": tone, "data-faint": isFaint } = flowProps(flow);
+    const shade = Math.round(MERGED_SHADES * shadeOf(flow)) / MERGED_SHADES;
+    const key = `${tone} ${isFaint} ${shade}`;
+    if (!paths.has(key)) {
+      paths.set(key, { key, "data-tone": tone, "data-faint": isFaint, style: `--shade: ${shade}`, d: "" });
+    }
+    paths.get(key).d += `M${pathPoint(cornerOf(flow))}${outline}`;
+  }
+  return [...paths.values()].map((props) => h("path.cell", props));
+}
+
+/** A clear square over merged squares. It has the tooltip and the learner of the one under the pointer. */
+function pointerArea({ learners, flows }, side, describe) {
+  const onmousemove = ({ currentTarget: area, clientX, clientY }) => {
+    const box = area.getBoundingClientRect();
+    const learnerAt = (distance) => learners[Math.floor((learners.length * distance) / box.width)]?.id;
+    const sender = learnerAt(clientX - box.left);
+    const taker = learnerAt(clientY - box.top);
+    const flow = flows.find((flow) => flow.sender === sender && flow.taker === taker);
+    area.dataset.node = flow?.taker ?? "";
+    area.firstChild.textContent = flow ? describe(flow) : "";
+  };
+  const props = { key: "pointer", width: side, height: side, fill: "transparent", onmousemove };
+  return h("rect.pointer-area", props, h("title"));
 }

@@ -33,7 +33,7 @@ export function numberLabels(ticks) {
   const largest = Math.max(...ticks.map(Math.abs));
   const gap = ticks.length > 1 ? ticks[1] - ticks[0] : largest || 1;
   const exponentOf = (value) => Math.floor(Math.log10(value * (1 + 1e-3))); // A gap of 0.1 may be 0.0999….
-  const needsExponent = largest < 1e-2 || largest >= 1e7;
+  const needsExponent = largest < 1e-3 || largest >= 1e7;
   const decimals = Math.max(0, (needsExponent ? exponentOf(largest) : 0) - exponentOf(gap));
   const label = (tick) => {
     if (tick === 0) return "0";

@@ -38,7 +38,7 @@ export function buildFigure(chart, appearance) {
     legend: { show: false },
     cursor: { y: false, points: { show: false }, drag: { dist: 4 } },
     scales: {
-      x: { time: false, range: (_, min, max) => (min < max ? [min, max] : [min - 1, max + 1]) },
+      x: { time: false, range: (_, min, max) => (min < max ? [min, max] : [min, min + 1]) },
       y: { range: (_, min, max) => valueRange(min ?? 0, max ?? 0, !chart.mayOmitZero) },
     },
     axes: [stepAxis(style), valueAxis(chart, style)],
@@ -48,9 +48,9 @@ export function buildFigure(chart, appearance) {
       draw: [(plot) => markRollbacks(plot, chart, style)],
     },
   };
-  // This table has no values. It extends the x axis to the newest rollback, which may follow every point.
-  const newestRollback = [chart.history.rollbacks.slice(-1).map(({ step }) => step)];
-  const tables = [...traces.map(({ steps, values }) => [steps, values]), newestRollback];
+  // This table has no values. It gives every chart the same x axis, and the cursor a stop at each rollback.
+  const landmarks = [[0, ...chart.history.rollbacks.map(({ step }) => step), chart.history.lastStep]];
+  const tables = [...traces.map(({ steps, values }) => [steps, values]), landmarks];
   return { options, data: window.uPlot.join(tables) };
 }
 
@@ -73,7 +73,7 @@ function stepAxis(style) {
     ...plainAxis(style),
     size: 22 * style.scale,
     grid: { show: false },
-    splits: (plot, _, min, max) => roundTicks(min, max, mostTicks(plot), 1).filter((step) => step >= 0),
+    splits: (plot, _, min, max) => roundTicks(min, max, mostTicks(plot), 1),
     values: (_, ticks) => ticks.map(formatCount),
   };
 }

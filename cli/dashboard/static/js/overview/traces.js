@@ -4,11 +4,13 @@ import { sum } from "../core/format.js";
 
 const MIN_POINTS_TO_SMOOTH = 60;
 
-/** A run's rollbacks, and the steps that they undid, from the API's series. */
+/** A run's last step, its rollbacks, and the steps that they undid, from the API's series. */
 export class History {
-  constructor({ rollbacks, undone }) {
+  constructor({ lines, rollbacks, undone }) {
     this.rollbacks = Object.entries(rollbacks).map(([step, to]) => ({ step: Number(step), to }));
     this.undone = undone;
+    const lastPoints = Object.values(lines).map(({ steps }) => steps.at(-1) ?? 0);
+    this.lastStep = Math.max(0, ...lastPoints, ...this.rollbacks.map(({ step }) => step));
   }
 
   /** Returns whether `step` did not lead to the current weights. */
