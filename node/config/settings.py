@@ -5,10 +5,8 @@ configuration reference is generated from the docstrings of the sections and fie
 """
 
 import datetime
-import functools
 import json
 import numbers
-import operator
 import os
 import re
 import tomllib
@@ -455,7 +453,10 @@ def _build_without_mistakes(plain_tables: dict[str, Any], error: ValidationError
     for problem in error.errors():
         with suppress(LookupError, TypeError, ValueError):
             *section, name = problem["loc"]
-            del functools.reduce(operator.getitem, section, plain_tables)[name]
+            table: Any = plain_tables
+            for part in section:
+                table = table[part]
+            del table[name]
     with suppress(ValidationError):
         return _build_settings({"tasks": {}} | plain_tables | {"model": {"name": "unknown"}})
     return None
