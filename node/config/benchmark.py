@@ -37,8 +37,7 @@ def evaluation_config(run: RunConfig | str | os.PathLike[str], tasks: Any) -> Ru
         config = run
     else:
         table = read_tables(locate(os.fspath(run))).get("tasks", {})
-        has_no_source = isinstance(table, dict) and not table.keys() & {"source", "mix"}
-        if has_no_source and (tasks is not None or "held_out" in table):
+        if isinstance(table, dict) and not table.keys() & {"source", "mix"}:
             return _without_training_source(run, table, tasks)
         config = RunConfig(run)
     if tasks is None:
@@ -50,8 +49,10 @@ def evaluation_config(run: RunConfig | str | os.PathLike[str], tasks: Any) -> Ru
 
 def _without_training_source(file: str | os.PathLike[str], table: dict[str, Any], tasks: Any) -> RunConfig:
     """Read a run file that is for evaluation alone, so that all its options are the benchmark's."""
-    name = table["held_out"] if tasks is None else _source_name(tasks)
+    name = table.get("held_out", _GIVEN_BENCHMARK) if tasks is None else _source_name(tasks)
     config = RunConfig(file, tasks={"held_out": name, "source": name})
+    if tasks is None and "held_out" not in table:  # Checked last, so that a misspelt setting is named.
+        raise NodeError(f"{file} names no tasks. Name a benchmark with --tasks, or in tasks.held_out.")
     [source] = config.settings.tasks.sources_by_name.values()
     return _with_only_source(config, source, name, source.source_options | _held_out_options(source), tasks)
 

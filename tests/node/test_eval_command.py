@@ -178,7 +178,9 @@ def test_a_benchmark_gets_the_options_and_rewards_of_the_source_that_names_it(tm
     )
     assert benchmark(run_file) == ("hf:set", {"split": "hard"}, None, ["builtin:number"])
 
-    run_file.write_text('[model]\nname = "m"\n')
+    run_file.write_text('[model]\nname = "m"\n[[rewards]]\nuse = "builtin:number"\n')
+    with pytest.raises(NodeError, match="names no tasks"):
+        benchmark(run_file)
     rewards = ["builtin:number", DIGIT | {"sources": ["file"]}]
     run = RunConfig(run_file, tasks={"mix": mix, "system": "Common"}, rewards=rewards)
     assert benchmark(run, "hf:set")[1:] == ({"name": "main", "split": "hard"}, "Common", ["builtin:number"])
