@@ -129,7 +129,7 @@ def export(
     out: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[OUT]", help="The folder to write. It must be new or empty. With --push it is optional."
+            metavar="OUT", help="The folder to write. It must be new or empty. With --push it is optional."
         ),
     ] = None,
     step: StepChoice = None,
