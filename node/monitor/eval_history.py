@@ -31,6 +31,8 @@ def build_held_out(run: Run, task: int, first: int = 0, last: int | None = None)
     store = EvalStore(run.path)
     last = run.state.step if last is None else min(last, run.state.step)
     stored = [step for step in store.steps() if first <= step <= last]
+    while stored and _recorded_reward(run, stored[-1]) is None:  # Its score may come with a later commit.
+        stored.pop()
     chosen = _choose_steps(store, stored)
     samples: dict[int, EvalSample] = {}
     prompt = None

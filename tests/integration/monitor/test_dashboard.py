@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 from playwright.sync_api import expect
@@ -10,7 +11,8 @@ from kit.dashboards import Site, Tab, chromium, counts
 from kit.nodes import hashes, metrics, wait_for
 from kit.runs import REWARDS, write_run
 from kit.tasks.mixed_run import write_mix
-from rollswarm.node.records import CommitKind
+from rollswarm.node.monitor.archive import MAX_SEARCHED_STEPS
+from rollswarm.node.records import Batch, CommitKind
 from rollswarm.node.run.folder import Folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -27,15 +29,33 @@ import time
 def paced(completion_ids, **kwargs):
     time.sleep(0.2)  # As a real reward would, this leaves some of the CPU to the browser.
     return low(completion_ids)
+
+def graded(completion_ids, prompts, **kwargs):
+    # Every fourth task is solved, and the rewards of the others all round to 0.01.
+    is_solved = int(prompts[0].rpartition(" ")[2][:-1]) % 4 == 0
+    return [1.0 if is_solved else 0.006 + reward / 125 for reward in paced(completion_ids)]
 """
+FRAGILE = """
+class Climb(Climb):
+    def step(self, reply):
+        self.turns = getattr(self, "turns", 0) + 1
+        if self.turns > 1 and sum(map(ord, reply)) % 4 == 0:
+            raise OSError("<b>lost its footing at http://hill.example/?key=1 in /home/me/hill.db")
+        return super().step(reply)
+"""
+FORMAT_SCORES = """async (lists) => {
+    const { scoreFormatter } = await import("/static/js/core/format.js");
+    return lists.map((scores) => scores.map(scoreFormatter(scores)).join(" "));
+}"""
+SHORT_HISTORY = (sys.executable, "-m", "kit.programs.short_history")
 WIDTH = "document.documentElement.scrollWidth"
 
 
-def write(folder, model, steps, **tables):
+def write(folder, model, steps, reward="paced", **tables):
     training = {"steps": steps, "groups_per_step": 4}
     tables = {"training": training, "eval": {"tasks": 4, "every": 2}} | tables
     (named := folder.with_name(f"model{CSI}2J")).symlink_to(model)
-    run_file = write_run(folder, named, reward="rewards.py:paced", rewards=PACED, **tables)
+    run_file = write_run(folder, named, reward=f"rewards.py:{reward}", rewards=PACED, **tables)
     rows = (json.dumps({"prompt": f"{HOSTILE} task {n}.", "answer": SECRET}) for n in range(40))
     (folder / "tasks.jsonl").write_text("\n".join(rows))
     return run_file
@@ -44,11 +64,13 @@ def write(folder, model, steps, **tables):
 def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
     home, homes = tmp_path / "trainer", [tmp_path / name for name in ("ann", "bob", "doomed", "cheat")]
     ann, bob, doomed, cheat = (Folder(home).identity().id for home in homes)
-    trainer = nodes.train(write(tmp_path / "run", model_folder, 10_000), home, "--dashboard-port", 0)
+    run_file = write(tmp_path / "run", model_folder, 10_000, "graded", sampling={"group_size": 6})
+    trainer = nodes.train(run_file, home, "--dashboard-port", 0)
     site, invite = Site(trainer), trainer.invite(home)
     workers = [
         nodes.join(invite, homes[0], "--name", HOSTILE, "--dashboard", "--dashboard-port", 0),
-        *(nodes.join(invite, home) for home in homes[1:3]),
+        nodes.join(invite, homes[1]),
+        nodes.join(invite, homes[2], "--name", "Doomed box"),
     ]
     trainer.until(lambda: len(metrics(home)) > 3, "steps")
     with chromium() as browser:
@@ -76,6 +98,7 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
         cheater.says("banned")
         assert site.get(f"peers/{cheat}/refused")["transcripts"]
         trainer.until(lambda: site.peers()[cheat]["rejected"], "a step that counts its rejections")
+        trainer.until(lambda: sum("eval_reward" in step for step in metrics(home)) > 3, "four evaluations")
 
         owner.open("overview")
         owner.press("Pause")
@@ -84,7 +107,8 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
         views = [
             site,
             Site(workers[0]),
-            *(Site(nodes.start("dashboard", at, "--port", 0)) for at in (invite, home)),
+            Site(nodes.start("dashboard", invite, "--port", 0)),
+            Site(nodes.start("dashboard", home, "--port", 0, program=SHORT_HISTORY)),
         ]
         all_count_alike(nodes, home, views, owner)
         strangers_only_look(browser, views[2], site, ann, str(tmp_path))
@@ -95,6 +119,9 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
             "why_not": None,
         }
         assert site.get("overview")["step"] == paused_at
+        groups_are_sorted_and_searched(owner, site, doomed)
+        skipped_versions_are_shown_as_such(browser, views[3], site.get("held-out/0")["sittings"])
+        an_unban_keeps_the_evidence_and_admit_grants_the_least(owner, site, cheat)
 
         owner.open("overview")
         page.get_by_label("Step", exact=True).fill("1")
@@ -141,6 +168,79 @@ def all_count_alike(nodes, home, views, tab):
             expect(cell).to_have_attribute("data-value", str(count))
 
 
+def groups_are_sorted_and_searched(tab, site, absent_worker):
+    steps = range(1, site.get("overview")["step"] + 1)
+    every_group = [group for step in steps for group in site.get(f"groups?step={step}")["groups"]]
+    page, groups = tab.open("rollouts"), every_group[-4 * MAX_SEARCHED_STEPS :]
+    cells = page.locator("td[data-column=reward]")
+    for order, sign in [("descending", -1), ("ascending", 1)]:
+        tab.press("Reward")
+        expect(page.locator(f"[aria-busy=false] th[aria-sort={order}]")).to_be_attached()
+        shown = [float(text) for text in cells.all_inner_texts()]
+        expected = sorted((group["reward"] for group in groups), key=lambda reward: sign * reward)[:25]
+        assert shown == pytest.approx(expected, rel=0.01)
+    assert len(set(shown)) == len({f"{reward:.6g}" for reward in expected}) > 3
+
+    solved = [group for group in groups if group["rewards"] == [1] * 6]
+    page.get_by_label("Reward from").fill("1")
+    tab.press("Search")
+    expect(cells).to_have_text(["1.00"] * len(solved[:25]))
+    page.get_by_role("link", name="Clear").press("Enter")
+    expect(page.get_by_label("Reward from")).to_have_value("")
+    page.get_by_label("Peer").fill("doomed BOX")
+    tab.press("Search")
+    its_groups = [group for group in every_group if group["worker"] == absent_worker]
+    expect(page.locator("tr[data-group]")).to_contain_text(["Doomed box"] * len(its_groups[:25]))
+    expect(cells).to_have_count(len(its_groups[:25]))
+    assert solved and its_groups
+
+    scores = {
+        "0.667": [2 / 3],
+        "0.9996": [0.9996],
+        "−0.004": [-0.004],
+        "0.50001 0.50002": [0.50001, 0.50002],
+        "0.30 0.30 0.00 \N{EN DASH}": [0.3, 0.1 + 0.2, 0.1 + 0.2 - 0.3, None],
+        "1,235 2e-7 3e+20": [1234.6, 2e-7, 3e20],
+    }
+    assert page.evaluate(FORMAT_SCORES, list(scores.values())) == list(scores)
+    tile = tab.open("overview").locator("[data-tile=eval_reward]")
+    shown = float(tile.locator(".metric").inner_text())
+    assert shown == pytest.approx(float(tile.get_attribute("data-value")), rel=0.005)
+
+
+def skipped_versions_are_shown_as_such(browser, site, all_answers):
+    """On a dashboard that has room for three versions, a change is not credited to the end of a gap."""
+    evaluated = [answer["step"] for answer in all_answers]
+    assert len({answer["reward"] for answer in all_answers}) > 1
+    tab = Tab(browser, site, site.address)
+    page = tab.open("overview")
+    page.evaluate("location.hash = '#/rollouts?view=held-out'")
+    expect(page.locator("main")).to_contain_text(f"These are 3 of {len(evaluated)} evaluated versions")
+    _, before, after = (answer["step"] for answer in site.get("held-out/0")["sittings"])
+    between = [step for step in evaluated if before < step < after]
+    gap = page.locator(".skipped").last
+    expect(gap).to_contain_text(f"{len(between)} evaluated version")
+    expect(page.locator(f"[data-version='{after}'] .toned")).to_have_count(0)
+    gap.get_by_role("link", name="Show them").press("Enter")
+    expect(page.locator(f"[data-version='{between[(len(between) - 1) // 2]}']")).to_be_attached()
+    expect(page.locator(".version-range")).to_contain_text(f"Only versions {before} to {after}")
+    tab.close()
+
+
+def an_unban_keeps_the_evidence_and_admit_grants_the_least(tab, site, cheat):
+    page = tab.open("peers")
+    expect(page.locator("table.peers .tag:text-is('you')")).to_have_count(1)
+    page.locator(f"tr[data-peer='{cheat}'] a").press("Enter")
+    tab.press("Unban")
+    evidence = page.locator("aside section:has(> h3:text-is('Evidence for an earlier ban'))")
+    expect(evidence).to_contain_text("The owner has since lifted that ban")
+    expect(evidence.locator(".transcript").first).to_contain_text("Wrong weights")
+    tab.press("Admit")
+    tab.press("Admit", within="dialog[open]")
+    wait_for(lambda: site.peers()[cheat]["admitted"], "the admission")
+    assert site.peers()[cheat]["role"] == "worker"
+
+
 def strangers_only_look(browser, by_invite, owners, worker, folder):
     """The public views hold no secret, and a machine with only the invite has every page."""
     held_out, address = owners.get("held-out/0"), owners.peers()[worker]["address"]
@@ -179,7 +279,10 @@ def test_a_finished_mixed_runs_folder_has_every_page_with_its_sources_and_episod
     nodes, tmp_path, model_folder
 ):
     home = tmp_path / "trainer"
-    nodes.train(write_mix(tmp_path / "run", model_folder, 3), home, workers=1).ends()
+    run_file = write_mix(tmp_path / "run", model_folder, 3)
+    with run_file.with_name("game.py").open("a") as game:
+        game.write(FRAGILE)
+    nodes.train(run_file, home, workers=1).ends()
     site = Site(nodes.start("dashboard", home, "--port", 0))
     assert counts(site.peers().values()) == counts(nodes.status(home)["peers"])
     assert site.ask("/healthz")[0] == 200 and len(site.get("groups")["groups"]) == 12
@@ -202,6 +305,8 @@ def test_a_finished_mixed_runs_folder_has_every_page_with_its_sources_and_episod
         tab.page.evaluate("location.hash = '#/rollouts?group=1-0'")
         expect(tab.page.locator(".transcript")).to_be_attached()
         episodes_are_shown_turn_by_turn(tab, site)
+        only_the_owner_sees_why_an_episode_failed(browser, tab, site, home)
+        a_worker_that_has_left_has_its_name_and_its_leases(tab, site)
         sources_are_listed_and_charted(tab, site, metrics(home))
         tab.close()
 
@@ -245,6 +350,45 @@ def episodes_are_shown_turn_by_turn(tab, site):
     page.evaluate("location.hash = '#/rollouts?view=held-out'")
     expect(page.locator(".evaluations .observation").first).to_contain_text("to go")
     tab.shows_markup_as_text()
+
+
+def only_the_owner_sees_why_an_episode_failed(browser, tab, site, home):
+    rows = site.get("groups")["groups"]
+    row = next(row for row in rows if None in row["rewards"] and row["reward"] is not None)
+    group = site.get("groups/{step}/{index}".format(**row))
+    route = "location.hash = '#/rollouts?group={step}-{index}'".format(**row)
+    tab.page.evaluate(route)
+    episodes = tab.page.locator(".samples > li")
+    failed = episodes.nth(row["rewards"].index(None))
+    expect(failed.locator(".episode-error")).to_contain_text("<b>lost its footing at <URL> in hill.db")
+    assert failed.locator(".turn-reward").count() == failed.locator("[data-turn]").count() - 1
+    scored = next(sample for sample in group["samples"] if sample["reward"] is not None)
+    turn_rewards = episodes.nth(scored["index"]).locator(".turn-reward").all_inner_texts()
+    assert sum(float(text.removeprefix("Reward ")) for text in turn_rewards) == pytest.approx(
+        scored["reward"]
+    )
+    assert tab.page.evaluate(WIDTH) <= 360
+
+    visitor = Tab(browser, site, site.public)
+    page = visitor.open("peers")
+    expect(page.locator("tr[data-peer]")).to_have_count(2)
+    assert page.locator("main").get_by_text("you", exact=True).count() == 0
+    page.evaluate(route)
+    expect(page.locator(".episode-error").first).to_contain_text("Only the trainer that played the episode")
+    visitor.close()
+    assert "footing" not in site.ask("/api/v1/groups/{step}/{index}".format(**row), token=False)[1]
+    with Folder(home).current_run() as run:
+        batch = Batch.decode(run.shards.read(run.ledger.commit_of(row["step"]).batch))
+    assert b"footing" not in batch.encode()
+
+
+def a_worker_that_has_left_has_its_name_and_its_leases(tab, site):
+    [worker] = (peer for peer in site.peers().values() if peer["role"] == "worker")
+    page = tab.open("peers")
+    page.locator("tr[data-peer]:has-text('local 1') a").press("Enter")
+    expect(page.locator("aside .facts").first).to_contain_text(f"Leases accepted{worker['accepted']}")
+    assert worker["accepted"] > len(site.get("groups?peer=local+1")["groups"]) == 12
+    assert "group" not in page.locator("main").text_content().lower()
 
 
 def sources_are_listed_and_charted(tab, site, steps):

@@ -22,6 +22,8 @@ def run(tmp_path_factory):
             if step % 2 == 0 and step != ELSEWHERE:
                 sample = EvalSample(prompt="2 + 2", completion="", reward=reward)
                 EvalStore(run.path).save(step, EvalRecord(samples=(sample,)))
+        commit(run)  # This version's score is in no commit yet.
+        EvalStore(run.path).save(41, EvalStore(run.path).load(40))
         yield run
 
 

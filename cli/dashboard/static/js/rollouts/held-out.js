@@ -85,6 +85,7 @@ function answerList({ data, isLoading }, hasEpisodes) {
 /** The gap between two answers. A change in reward goes here, since any version in it may have made it. */
 function skippedItem(answer, previous) {
   const change = changeSince(previous, answer);
+  const range = `From ${versionName(previous.step)} to ${versionName(answer.step)}`;
   const href = urlWith({ first: previous.step, last: answer.step, page: null });
   return h(
     "li.skipped",
@@ -92,7 +93,7 @@ function skippedItem(answer, previous) {
     h(
       "p.note",
       `${pluralize(answer.skipped, "evaluated version")} not shown. `,
-      change && ["The reward changed by ", change, ` at some point up to ${versionName(answer.step)}. `],
+      change && [`${range}, the reward changed by `, change, ". "],
       answer.can_show_skipped ? h("a", { href }, "Show them") : NOT_HELD,
     ),
   );
