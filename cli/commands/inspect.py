@@ -18,8 +18,8 @@ def status(target: Target, as_json: Json = False, key: ReaderKey = None) -> None
     """Show a run's progress, and what each peer contributed.
 
     It prints the last step with its reward and policy hash, and each peer's groups: accepted (trained on),
-    rejected (the proof failed) or discarded (as when late). A node's folder can be read whether or not the
-    node is running. docs/reference/outputs.md describes the JSON.
+    rejected (the proof failed) or discarded (as when late). With episodes, these count leases. A node's
+    folder can be read whether or not the node is running. docs/reference/outputs.md describes the JSON.
     """
     from ...node.commands.status import load_key, parse_target, read_status
     from ...node.lifecycle import run_until_signalled

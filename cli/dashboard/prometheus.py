@@ -92,7 +92,9 @@ def _compute_gauges(use: ComputeUse) -> Iterator[Metric]:
 
 
 def _counters(overview: Overview) -> Iterator[Metric]:
-    yield CounterMetricFamily("rollswarm_accepted_groups", "Groups accepted for training.", overview.accepted)
+    unit = "Leases" if overview.has_episodes else "Groups"
+    accepted = overview.accepted
+    yield CounterMetricFamily("rollswarm_accepted_groups", f"{unit} accepted for training.", accepted)
     if overview.sharing is not None:
         shared = overview.sharing.shared_groups
         yield CounterMetricFamily("rollswarm_shared_groups", "Groups taken from other learners.", shared)
@@ -100,7 +102,7 @@ def _counters(overview: Overview) -> Iterator[Metric]:
         "rollswarm_patch_bytes", "The size of all weight patches.", overview.patch_bytes
     )
     help_text = (
-        "Groups not trained on, by reason. Only wrong_weights, wrong_dice, malformed and inconclusive are "
+        f"{unit} not trained on, by reason. Only wrong_weights, wrong_dice, malformed and inconclusive are "
         "failed proofs. The others, such as stale (late) and duplicate, were only discarded."
     )
     yield _labelled(CounterMetricFamily, "rejected_groups", help_text, "reason", overview.rejected)
