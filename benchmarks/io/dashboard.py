@@ -18,7 +18,12 @@ from kit.nodes import Nodes
 MODES = {"overview": "joint", "peers": "joint", "rollouts": "joint", "trainers": "joint", "learners": "share"}
 """For each page, the kind of run in which it is measured."""
 PROGRAMS = {"joint": "rollswarm.cli", "share": "kit.programs.crowded_dashboard"}
-PAINTED = "new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)))"
+PAINTED = """(page) => new Promise((resolve) => {
+    const isReady = () => document.body?.dataset.ready === page;
+    const check = () => (isReady() ? setTimeout(resolve) : requestAnimationFrame(check));
+    requestAnimationFrame(check);
+})"""
+"""Resolves after the first frame with the whole page. Playwright's own waits poll up to 0.5 s apart."""
 
 
 def write_ledger(folder, mode, steps, peers):
@@ -37,8 +42,7 @@ def load(browser, nodes, folder, page):
         tab = context.new_page()
         began = time.monotonic()
         tab.goto(f"{site.public}#/{page}", wait_until="commit")
-        tab.wait_for_selector(f"body[data-ready={page}]", state="attached")
-        tab.evaluate(PAINTED)
+        tab.evaluate(PAINTED, page)
         loaded = time.monotonic() - began
         assert tab.locator("main > .empty, main > * > .empty:has-text('Could not')").count() == 0
     server.destroy()

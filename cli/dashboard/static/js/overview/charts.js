@@ -101,7 +101,12 @@ const POLICY_CHARTS = [
 ];
 
 const SWARM_CHARTS = [
-  { key: "tokens_per_second", title: "Throughput", about: "Verified tokens per second." },
+  {
+    key: "tokens_per_second",
+    title: "Throughput",
+    about: "Verified tokens per second. The number is over recent steps.",
+    format: formatCount,
+  },
   {
     key: "lag",
     title: "Staleness",

@@ -6,8 +6,9 @@ import { buildFigure } from "./figure.js";
 import { updateTooltip } from "./tooltip.js";
 
 /** A printed chart is drawn before the paper is laid out, so it has a fixed size. pages.css scales it. */
-const ON_PAPER = { theme: "light", width: 330, height: 130, scale: 3 };
-const MAIN_ON_PAPER = { ...ON_PAPER, width: 690, height: 220 };
+const ON_PAPER = { width: 330, height: 130 };
+const MAIN_ON_PAPER = { width: 690, height: 220 };
+const PIXEL_RATIO_ON_PAPER = 3;
 
 /** The latest description of each chart, by its key. */
 const chartsByKey = new Map();
@@ -36,7 +37,10 @@ export function drawCharts() {
 const chartOf = (element) => chartsByKey.get(element.dataset.chart);
 
 function appearanceOf(element) {
-  if (isPrinting) return chartOf(element).isMain ? MAIN_ON_PAPER : ON_PAPER;
+  if (isPrinting) {
+    const size = chartOf(element).isMain ? MAIN_ON_PAPER : ON_PAPER;
+    return { theme: "light", ...size, scale: PIXEL_RATIO_ON_PAPER / devicePixelRatio };
+  }
   const { clientWidth: width, clientHeight: height } = element.parentElement;
   return { theme: appliedTheme(), width, height, scale: 1 };
 }
