@@ -1,9 +1,10 @@
 """Turning stored groups and ban evidence into text, with what verification measured on each token.
 
-A transcript shows nothing of a task but its prompt, so it cannot reveal the expected answer.
+A public transcript shows nothing of a task but its prompt, so it cannot reveal the expected answer.
 """
 
 import itertools
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,7 @@ from ..records import (
 )
 from ..report.detokenize import Detokenizer
 from ..run.episode_errors import episode_key
+from ..run.extra_columns import ExtraColumns
 from .schema import GroupRow, Move, Outcome, Sample, Token, Transcript, TurnRow
 
 MAX_TOKENS = 1 << 15
@@ -99,6 +101,8 @@ class Transcriber:
     accept: Accept = "verified"
     errors: Mapping[str, str] = field(default_factory=dict)
     """The errors to show with the episodes that they ended, by `episode_key`."""
+    extra_columns: ExtraColumns = field(default_factory=dict)
+    """What the rewards gave to `log_extra` for the group that is transcribed."""
 
     def transcribe_group(self, group: Group) -> Transcript:
         """Build the transcript of a group from a committed batch."""
@@ -164,6 +168,7 @@ class Transcriber:
             stopped=kept.stopped,
             reward=rollout.reward,
             scores={name: values[index] for name, values in group.scores.items() if index < len(values)},
+            extra_columns={name: _as_text(values[index]) for name, values in self.extra_columns.items()},
         )
 
     def _build_outcome(self, group: Group, index: int) -> Outcome | None:
@@ -353,6 +358,10 @@ def _turn_rewards(rollout: Rollout) -> dict[int, float]:
 
 def _trace_at(signed: SignedAnswer, index: int) -> ProofTrace:
     return signed.traces[index] if index < len(signed.traces) else _NO_TRACE
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _join_text(tokens: Sequence[Token]) -> str:

@@ -22,6 +22,7 @@ from rollswarm.node.report.detokenize import Detokenizer
 from rollswarm.node.rollouts.plan import plan
 from rollswarm.node.rollouts.verification import verify_answer
 from rollswarm.node.run.evals import EvalRecord, EvalSample, EvalStore
+from rollswarm.node.run.extra_columns import ExtraColumnStore
 from rollswarm.node.run.folder import Folder
 from rollswarm.swarm.errors import Unreachable
 
@@ -48,6 +49,17 @@ def between(source, run):
         run.shards.write(source.shards.stream(blob))
 
     return fetch
+
+
+async def test_extra_columns_are_in_a_private_transcript_only(machine):
+    group = machine.batch(4).groups[1]
+    columns = {"gold": ["SECRET", None, 4.5, ["é"]]}
+    ExtraColumnStore(machine.run).save(4, [group.model_copy(update={"extra_columns": columns})])
+    archive = Archive(machine.run, None)
+    samples = (await archive.transcript(4, 1, private=True)).samples
+    assert [sample.extra_columns["gold"] for sample in samples] == ["SECRET", "null", "4.5", '["é"]']
+    for transcript in (await archive.transcript(4, 1), await archive.transcript(4, 0, private=True)):
+        assert "SECRET" not in transcript.model_dump_json()
 
 
 async def test_groups_are_found_by_step_worker_and_reward(machine):
