@@ -139,7 +139,8 @@ def test_a_worker_that_starts_before_its_trainer_joins_later_and_logs_and_sinks_
     nodes, tmp_path, model_folder, monkeypatch
 ):
     keep_wandb_offline(monkeypatch, tmp_path)
-    home, run_file = tmp_path / "home", write_run(tmp_path, model_folder, training={"steps": 1})
+    home = tmp_path / "home"
+    run_file = write_run(tmp_path, model_folder, training={"steps": 1}, loss={"kl": 0.1})
     flags = ("--log-format", "json", "--tensorboard", "board", "--wandb", "project")
     first = nodes.train(run_file, home, *flags)
     invite = first.invite(home)
@@ -164,6 +165,9 @@ def test_a_worker_that_starts_before_its_trainer_joins_later_and_logs_and_sinks_
     series, sent = tensorboard_series(tmp_path / "board").values(), wandb_records(home)
     assert [[(step, row.get("reward")) for step, row in rows] for rows in series] == [expected] * 2
     assert [(row["_step"], row.get("reward")) for row in wandb_rows(sent)] == expected
+    names = ("kl", "loss", "clip_fraction", "reward_std", "completion_length", "learning_rate")
+    for row in (*(rows[1][1] for rows in series), wandb_rows(sent)[1]):
+        assert [row[name] for name in names] == pytest.approx([steps[1][name] for name in names])
     kinds = {record.WhichOneof("record_type") for record in sent}
     assert kinds == {"header", "run", "config", "history", "summary", "exit"}
     for private in (tmp_path.parent, invite, "--dir", f'"{socket.gethostname()}"', sys.platform):

@@ -61,6 +61,7 @@ def distance(found, expected):
     """The largest over the tensors, relative to each one's norm."""
     assert list(found.sums) == list(expected.sums) and found.count == expected.count
     assert found.norm == pytest.approx(expected.norm, rel=1e-5)
+    assert found.metrics.means == pytest.approx(expected.metrics.means, rel=1e-3, abs=1e-6)
     return max(
         float((found.sums[name] - total).norm() / total.norm()) for name, total in expected.sums.items()
     )
@@ -146,7 +147,8 @@ def test_an_owners_loss_with_a_reference_needs_no_file_on_the_other_rank(pair, l
     training = TRAINING | {"gradient_checkpointing": True, "learning_rate": 1e-2}
     one, two = pair(steps=2, training=training, loss={"use": "loss.py:own", "kl": 0.1}, **lora)
     batch = Batch(groups=tuple(one.groups(3)))  # The first that a version other than the reference samples.
-    assert distance(gradient(two, batch), gradient(one, batch)) < 1e-5
+    assert distance(sharded := gradient(two, batch), gradient(one, batch)) < 1e-5
+    assert sharded.metrics.means["kl"] > 1e-5 and sharded.metrics.means["loss"]
     assert len(set(two.train(until=3))) == 4
 
 

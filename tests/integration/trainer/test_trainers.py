@@ -2,19 +2,28 @@
 
 import json
 import signal
+from statistics import fmean, stdev
 
 import pytest
 import torch
 
 from kit.nodes import hashes, metrics
 from kit.reference_trainer import ReferenceTrainer
-from kit.runs import FLOAT32, write_run
+from kit.runs import FLOAT32, REWARDS, write_run
 from kit.trainer_cluster import TrainerCluster
 from rollswarm.node.optim.checkpoint import Checkpoints
 from rollswarm.node.records import Batch
+from rollswarm.node.run.extra_columns import read_extra_columns
 from rollswarm.node.run.folder import Folder
 
 pytestmark = pytest.mark.slow
+
+LOGGING_REWARD = """
+def logging(completion_ids, log_extra, log_metric, **kwargs):
+    log_extra("gold", [f"SECRET {ids[0]}" for ids in completion_ids])
+    log_metric("first_id", completion_ids[0][0])
+    return low(completion_ids)
+"""
 
 
 def checkpoint(home, step):
@@ -23,7 +32,10 @@ def checkpoint(home, step):
 
 
 def test_three_trainers_give_one_trainers_gradient_and_each_others_hashes(nodes, tmp_path, model_folder):
-    team = TrainerCluster(nodes, model_folder, steps=2, checkpoint_every=1, groups_per_step=7, **FLOAT32)
+    training = {"steps": 3, "checkpoint_every": 1, "groups_per_step": 7, "learning_rate": 1e-3}
+    team = TrainerCluster(nodes, model_folder, **training, **FLOAT32)
+    rewards = {"reward": "rewards.py:logging", "rewards": REWARDS + LOGGING_REWARD}
+    write_run(tmp_path / "run", model_folder, training=team.training, loss={"kl": 0.1}, **rewards)
     team.threads = [1, 2, 1]
     worker = team.start_all().add_worker()
     for node in (*team.trainers.values(), worker):
@@ -37,12 +49,12 @@ def test_three_trainers_give_one_trainers_gradient_and_each_others_hashes(nodes,
     )
 
     alone = ReferenceTrainer(team.run_file, tmp_path / "alone")
-    alone.train(until=1)
+    alone.train(until=2)
     alone.updater.save_checkpoint()
-    expected = checkpoint(tmp_path / "alone", 1)
+    expected = checkpoint(tmp_path / "alone", 2)
     for home in team.homes:
-        for name, found in checkpoint(home, 1).items():
-            if name.startswith("mean/"):  # After one step, Adam's mean is a tenth of the clipped gradient.
+        for name, found in checkpoint(home, 2).items():
+            if name.startswith("mean/"):  # Adam's mean of two clipped gradients, both at version 0.
                 assert (
                     expected[name].norm() > 0
                     and (found - expected[name]).norm() < 1e-5 * expected[name].norm()
@@ -50,7 +62,40 @@ def test_three_trainers_give_one_trainers_gradient_and_each_others_hashes(nodes,
     statuses = [nodes.status(home) for home in team.homes]
     assert statuses[0] == statuses[1] == statuses[2]
     found = json.loads(nodes.run("audit", team.homes[2], "--json", "--threads", 1))
-    assert (found["rollouts"], found["altered"]) == ([1, 2], [])
+    assert (found["rollouts"], found["altered"]) == ([1, 2, 3], [])
+    assert_metrics_are_of_the_whole_batch(team, step=3)
+    assert_extra_columns_stay_with_their_trainer(team, tmp_path / "worker", step=3)
+
+
+def assert_metrics_are_of_the_whole_batch(team, step):
+    """Compare a step's metrics with those of one machine that is given all of its groups."""
+    one = ReferenceTrainer(team.run_file, team.homes[0])
+    batch = one.batch(step)
+    rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
+    expected = one.updater.compute_gradient(step, batch, lambda *_: None).metrics.means | {
+        "reward_std": stdev(rollout.reward for rollout in rollouts),
+        "completion_length": fmean(len(rollout.sampled_ids) for rollout in rollouts),
+        "learning_rate": 1e-3,
+        "logged/first_id": fmean(group.rollouts[0].sampled_ids[0] for group in batch.groups),
+    }
+    line = metrics(team.homes[0])[step]
+    print(f"three trainers: {line}\none machine: {expected}")
+    assert len(line["trainers"]) == 3 and line["kl"] > 1e-4
+    assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-7)
+
+
+def assert_extra_columns_stay_with_their_trainer(team, worker_home, step):
+    for home, trainer in zip(team.homes, team.ids, strict=True):
+        with Folder(home).current_run() as run:
+            groups = Batch.decode(run.shards.read(run.ledger.commit_of(step).batch)).groups
+            assert read_extra_columns(run, step, groups) == [
+                {"gold": [f"SECRET {rollout.sampled_ids[0]}" for rollout in group.rollouts]}
+                if group.turns[0].lease.signer == trainer
+                else {}
+                for group in groups
+            ]
+    files = (path for home in (*team.homes, worker_home) for path in home.rglob("*") if path.is_file())
+    assert {path.parent.name for path in files if b"SECRET" in path.read_bytes()} == {"extra_columns"}
 
 
 def test_trainers_join_a_moving_run_outlive_its_founder_and_lose_nothing_when_all_die(nodes, model_folder):
@@ -71,7 +116,8 @@ def test_trainers_join_a_moving_run_outlive_its_founder_and_lose_nothing_when_al
     team.inject_fault(2, "learning", "nan")
     team.trainers[1].says("is not finite, and was left out")
     team.trains(1, 2)
-    assert sum(0 < line.get("groups_left_out", 0) < 6 for line in metrics(team.homes[1])) == 1
+    [partial] = [line for line in metrics(team.homes[1]) if 0 < line.get("groups_left_out", 0) < 6]
+    assert "loss" in partial
 
     team.trainers[2].signal(signal.SIGKILL)
     team.trainers[1].says("No quorum: 2 of the 3 voting trainers cannot be reached")

@@ -3,6 +3,7 @@
 import json
 import tomllib
 from contextlib import ExitStack, closing
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -18,11 +19,17 @@ from rollswarm.node.learner.exchange import IDLE_STEPS, SenderSlots
 from rollswarm.node.learner.offers import MAX_OFFER_BYTES, MAX_OFFERS, OfferBuffer
 from rollswarm.node.learner.selection import SenderReputations
 from rollswarm.node.recipe import Share
-from rollswarm.node.records import Offer, Reply, pack_ids, unpack_ids
+from rollswarm.node.records import Batch, Offer, Reply, pack_ids, unpack_floats, unpack_ids
 from rollswarm.node.report.detokenize import Detokenizer
+from rollswarm.node.run.extra_columns import read_extra_columns
 from rollswarm.node.run.manifest import Manifest, TokenizerFiles
 
 SIGNED = {"accept": "signed"}
+LOGGING_REWARD = """
+def low(completion_ids, log_extra, **kwargs):
+    log_extra("ids", completion_ids)
+    return [1 - sum(ids) / len(ids) / 300 for ids in completion_ids]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +91,27 @@ def test_a_shared_group_moves_the_policy(pupil, sender):
     alone.step(), taught.step()
     assert alone.metrics[1]["reward"] == taught.metrics[1]["reward"], "their own four groups are the same"
     assert alone.run.state.policy_hash != taught.run.state.policy_hash
+
+
+def test_a_learner_measures_its_loss_and_keeps_extra_columns_for_shared_groups_too(pupil, tmp_path):
+    (tmp_path / "run/rewards.py").write_text(LOGGING_REWARD)
+    sender, receiver = (pupil(name, loss={"name": "cispo"}) for name in ("sender", "receiver"))
+    sender.step()
+    receiver.hear(sender)
+    assert receiver.step()
+    run, line = receiver.run, receiver.metrics[1]
+    groups = Batch.decode(run.shards.read(run.ledger.commit_of(1).batch)).groups
+    assert read_extra_columns(run, 1, groups) == [
+        {"ids": [list(rollout.sampled_ids) for rollout in group.rollouts]} for group in groups
+    ]
+    token_losses = [
+        (fmean(other.reward for other in group.rollouts) - rollout.reward) * logprob
+        for group in groups
+        for rollout in group.rollouts
+        for logprob in unpack_floats(rollout.segments[1].behaviour_logprobs)
+    ]
+    assert line["loss"] == pytest.approx(fmean(token_losses), rel=1e-3)
+    assert (line["clip_fraction"], line["learning_rate"]) == (0, 1e-3) and "kl" not in line
 
 
 def _other_tokens(sender, signed):

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import get_scheduler
 
 from kit.models import tiny_policy
@@ -14,7 +15,8 @@ from rollswarm.node.config.user_code import CodeLoader, LoadedCode
 from rollswarm.node.inference.packing import Packer
 from rollswarm.node.optim import reference
 from rollswarm.node.optim.custom_loss import CustomLoss
-from rollswarm.node.optim.gradient import compute_gradient, dry_run_loss
+from rollswarm.node.optim.gradient import MicroBatchConfig, compute_gradient, dry_run_loss
+from rollswarm.node.optim.loss_metrics import LossMetrics
 from rollswarm.node.optim.losses import LossInputs
 from rollswarm.node.optim.objective import Objective
 from rollswarm.node.recipe import DEFAULT_RATIO_LIMITS, Loss, Training
@@ -71,6 +73,17 @@ def learn(packer):
     return learn
 
 
+class HostReads(TorchFunctionMode):
+    """Counts the reads of floating-point values, each of which would wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("item", "tolist", "__float__", "cpu", "numpy"):
+            self.count += args[0].is_floating_point()
+        return function(*args, **(kwargs or {}))
+
+
 def flat(gradient):
     return torch.cat([total.flatten() for total in gradient.sums.values()])
 
@@ -86,6 +99,8 @@ def test_the_shares_of_a_batch_add_up_and_the_whole_repeats_bit_for_bit(learn, n
     assert sum(share.count for share in shares) == whole.count
     assert is_close(sum(map(flat, shares)), flat(whole))
     assert torch.equal(flat(learn(GROUPS, **loss)), flat(whole))
+    added = sum((share.metrics for share in shares), LossMetrics())
+    assert added.means == pytest.approx(whole.metrics.means, rel=1e-5) and len(added.means) == 3
 
 
 @pytest.mark.parametrize(
@@ -105,6 +120,7 @@ def test_a_token_loses_its_gradient_just_past_the_usual_clip(name, low, high):
 
 def test_a_flat_group_is_counted_but_run_only_if_something_needs_it(learn):
     assert (learn([FLAT]).sums, learn([FLAT]).count) == ({}, 14)
+    assert learn([FLAT]).metrics.means == {"loss": 0, "clip_fraction": 0}
     for need in ({"kl": 0.1}, {"entropy": 0.1}, {"function": lambda logprobs: -logprobs}):
         assert learn([FLAT], **need).norm > 0
 
@@ -117,7 +133,7 @@ def test_truncated_rollouts_leave_the_sum_and_the_count_alike(learn, name, count
     without = learn([group([0, None, 4, None])], name=name)  # The same baseline.
     assert half.count == without.count == count and torch.equal(flat(half), flat(without))
     nothing = learn([group([0, 9, 4, -5], (False,) * 4)], name=name, mask_truncated=True, kl=0.1)
-    assert (nothing.sums, nothing.count, nothing.norm) == ({}, 0, None)
+    assert (nothing.sums, nothing.count, nothing.norm) == ({}, 0, None) and not nothing.metrics.means
 
 
 @pytest.mark.parametrize("name", ["grpo", "dapo", "dr_grpo"])
@@ -133,6 +149,27 @@ def test_a_custom_loss_that_spells_out_a_named_one_gives_its_gradient(learn, nam
         learn(GROUPS, name=name, clip_high=0.2, kl=0.1, entropy=0.3),
     )
     assert own.count == named.count and is_close(flat(own), flat(named))
+    expected = {metric: named.metrics.means[metric] for metric in ("loss", "kl")}
+    assert own.metrics.means == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_loss_that_is_not_finite_leaves_the_batch_without_one_and_can_still_be_sent(learn):
+    def offset(logprobs):
+        return torch.inf - logprobs
+
+    infinite = LossMetrics.decode(learn(GROUPS, offset, kl=0.1).metrics.encode())
+    assert set((learn(GROUPS, kl=0.1).metrics + infinite).means) == {"kl", "clip_fraction"}
+
+
+def test_the_metrics_are_read_from_the_device_once_however_many_micro_batches_there_are(packer):
+    def count_reads(groups):
+        objective, config = Objective(Loss(kl=0.1)), MicroBatchConfig(max_tokens=8)
+        with HostReads() as reads:
+            compute_gradient(packer, groups, objective, lambda: nullcontext(packer), micro_batching=config)
+        return reads.count
+
+    count_reads(GROUPS[:1])  # The packer's probes run now.
+    assert count_reads(GROUPS * 2) == count_reads(GROUPS[:1]) == 1
 
 
 @pytest.mark.parametrize(
