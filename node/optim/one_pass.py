@@ -158,11 +158,15 @@ class OnePassGradient:
 
     def take(self) -> Gradient:
         """Return the gradient of the groups that were added, and start on the next."""
-        sums = self._after_summing(self._packer.gradient, lambda done, total: None)
         count = sum(normalizer_of(group, self._objective) for group in self._groups)
-        metrics = self._meter.read(self._groups)
+
+        def read() -> Gradient:
+            metrics = self._meter.read(self._groups)
+            return Gradient(self._packer.gradient(), count, metrics=metrics)
+
+        gradient = self._after_summing(read, lambda done, total: None)
         self.restart()
-        return Gradient(sums, count, metrics=metrics)
+        return gradient
 
     def restart(self) -> None:
         """Forget the groups that were added."""
