@@ -1,12 +1,13 @@
 """Running a node as a service: its screen or JSON log, its exit status, metric exporters and dashboard."""
 
+import asyncio
 import dataclasses
 import logging
 import signal
 import sys
 import traceback
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -114,7 +115,12 @@ class NodeRunner(Protocol):
 
 @contextmanager
 def attach_dashboard(
-    options: Options, activity: Activity, enabled: bool = True, port: int | None = None
+    options: Options,
+    activity: Activity,
+    enabled: bool = True,
+    port: int | None = None,
+    *,
+    keeps_folder: bool = True,
 ) -> Iterator[tuple[Options, NodeRunner]]:
     """Yield the options for a node, and a runner that serves the dashboard while it runs that node.
 
@@ -123,14 +129,29 @@ def attach_dashboard(
     if not enabled and port is None:
         yield options, run_until_signalled
         return
+    from ..node.monitor.view import HostNode
     from ..node.monitor.watchers import InProcessWatcher
     from .dashboard.server import Dashboard
 
-    with Dashboard(port=port) as server:
-        watcher = InProcessWatcher()
+    with (
+        Dashboard(port=port, host_node=HostNode(keeps_folder)) as server,
+        closing(InProcessWatcher(server.show)) as watcher,
+    ):
+
+        async def serve_beside(main: Coroutine[Any, Any, T]) -> T:
+            """Run the node, and serve until the open tabs know how it ended, even after a signal."""
+            serving = asyncio.create_task(server.serve())
+            try:
+                return await supervise(main, watcher.watch())
+            finally:
+                watcher.show_end()
+                await server.let_tabs_see_end()
+                serving.cancel()
+                with suppress(asyncio.CancelledError):
+                    await serving
 
         def run_with_dashboard(main: Coroutine[Any, Any, T]) -> T:
             server.announce(activity)
-            return run_until_signalled(supervise(main, server.serve(), watcher.watch(server.show)))
+            return run_until_signalled(serve_beside(main))
 
         yield dataclasses.replace(options, watchers=[*options.watchers, watcher]), run_with_dashboard

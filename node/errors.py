@@ -16,6 +16,14 @@ class FolderInUse(TransientError):
     """Another process holds the folder's lock."""
 
 
+class RewardsFailed(TransientError):
+    """A step cannot be made, since a reward function fails on all of it or stays down."""
+
+
+class EpisodesFailed(TransientError):
+    """A step cannot be made, since an environment or an agent failed in every episode."""
+
+
 class Float16Overflow(NodeError):
     """Some of the model's values are too large for float16. It may still run in bfloat16 or float32."""
 

@@ -92,8 +92,12 @@ class Stopped(BaseException):
 
 
 async def supervise(main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, object]) -> T:
-    """Run `main` with `helpers` beside it. When it returns, or any of them raises, all are cancelled."""
+    """Run `main` with `helpers` beside it. When it returns, or any of them raises, all are cancelled.
+
+    The error, if any, is the argument of their CancelledError, so that they can tell why they are ending.
+    """
     tasks = [asyncio.create_task(coroutine) for coroutine in (main, *helpers)]
+    reason = None
     try:
         running = set(tasks)
         while not tasks[0].done():
@@ -101,9 +105,13 @@ async def supervise(main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, 
             for task in done:
                 task.result()
         return tasks[0].result()  # pyright: ignore[reportReturnType]
+    except BaseException as error:
+        reason = error
+        raise
     finally:
         for task in tasks:
-            task.cancel()
+            task.cancel(reason)
+        del reason  # Its traceback holds this frame, and such a cycle would keep tensors alive.
         await asyncio.gather(*tasks, return_exceptions=True)
 
 

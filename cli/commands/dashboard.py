@@ -50,10 +50,15 @@ def dashboard(
         folder_or_invite = parse_target(target)
         identity = load_key(key)
 
-        def on_ready(view: RunView) -> None:
-            server.show(view)
-            server.announce(screen.activity)
-            screen.activity.doing("serving the dashboard")
+        is_announced = False
 
-        watching = watch(folder_or_invite, identity, screen.activity, on_ready)
+        def show(view: RunView | None) -> None:
+            nonlocal is_announced
+            server.show(view)
+            if not is_announced:
+                is_announced = True
+                server.announce(screen.activity)
+            screen.activity.doing("serving the dashboard" if view else "waiting for a new run in the folder")
+
+        watching = watch(folder_or_invite, identity, screen.activity, show)
         run_until_signalled(supervise(watching, server.serve()))

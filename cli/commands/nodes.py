@@ -79,7 +79,10 @@ def demo(
     with (
         demo_folder as folder,
         Screen() as screen,
-        attach_dashboard(Options(device=device), screen.activity) as (options, run_node),
+        attach_dashboard(Options(device=device), screen.activity, keeps_folder=bool(home)) as (
+            options,
+            run_node,
+        ),
     ):
         from ...node.commands.demo import run_joint_demo, run_share_demo
 

@@ -9,6 +9,7 @@ docs/guides/monitoring.md.
 | `app` | the FastAPI application: the pages, /healthz and /metrics |
 | `api` | the routes under /api/v1 |
 | `guard` | checks every request's host, origin, token, rate and size |
+| `tabs` | keeps a node's dashboard up until its open tabs know how the node ended |
 | `prometheus` | the metrics at /metrics |
 
 The pages are plain ES modules, with no build step. A view is a function that describes elements with `h()`,

@@ -17,7 +17,9 @@ from ...node.monitor.group_search import GroupOrder, GroupSearch
 from ...node.monitor.schema import Groups, HeldOut, Transcript, Transcripts
 from ...node.monitor.view import RunView
 from ...node.records import OrderKind
+from .tabs import TAB_HEADER
 
+DELETED_MESSAGE = "The run that was in this folder has been deleted. The next run in it will show here."
 _MAX_NUMBER = 1 << 48
 """The largest step or index that a request may name."""
 _MAX_NAME_LENGTH = 128
@@ -27,6 +29,8 @@ _bearer = HTTPBearer(
 
 
 async def _get_view(request: Request) -> RunView:
+    if request.app.state.is_deleted:
+        raise HTTPException(410, DELETED_MESSAGE)
     if (view := request.app.state.view) is None:
         raise HTTPException(503, "The node is starting, and has not opened the run yet.")
     return view
@@ -35,6 +39,11 @@ async def _get_view(request: Request) -> RunView:
 async def _has_token(request: Request, _: Annotated[object, Security(_bearer)]) -> bool:
     """Return what `Guard` found. The unused parameter declares the token in the OpenAPI schema."""
     return request.state.private
+
+
+async def _record_poll(request: Request) -> None:
+    if tab := request.headers.get(TAB_HEADER):
+        request.app.state.tabs.record_poll(tab[:_MAX_NAME_LENGTH])
 
 
 View = Annotated[RunView, Depends(_get_view)]
@@ -80,10 +89,10 @@ def _json_response(panel: schema.Panel) -> Response:
     return Response(panel.encoded, media_type="application/json")
 
 
-@router.get("/overview", response_model=schema.Overview)
-def overview(view: View, private: Private) -> Response:
+@router.get("/overview", response_model=schema.Overview, dependencies=[Depends(_record_poll)])
+def overview(request: Request, view: View, private: Private) -> Response:
     """Return the run's health, alerts and totals."""
-    return _json_response(view.overview(private=private))
+    return _json_response(view.overview(private=private, host=request.app.state.host_node))
 
 
 @router.get("/series", response_model=schema.Series)

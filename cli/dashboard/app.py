@@ -12,9 +12,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ...node.lifecycle import EXPECTED_ERRORS, explain
 from ...node.monitor.schema import Health
-from .api import View, router
+from .api import DELETED_MESSAGE, View, router
 from .guard import Access, Guard
 from .prometheus import RunCollector
+from .tabs import OpenTabs
 
 _STATIC = Path(__file__).with_name("static")
 
@@ -26,6 +27,9 @@ def create_app(access: Access) -> FastAPI:
     # FastAPI's own documentation pages are turned off, since they load their scripts from a CDN.
     app = FastAPI(title="rollswarm", version=version("rollswarm"), docs_url=None, redoc_url=None)
     app.state.view = None
+    app.state.is_deleted = False
+    app.state.host_node = None
+    app.state.tabs = OpenTabs()
     app.state.is_published = access.token is None
     app.include_router(router)
     app.mount("/static", StaticFiles(directory=_STATIC))
@@ -44,9 +48,12 @@ def create_app(access: Access) -> FastAPI:
     @app.get("/healthz", operation_id="healthz", responses={503: {"model": Health}})
     def healthz(response: Response) -> Health:
         """Return the run's health. The status is 503 if it is stalled, stopped or unknown."""
-        if app.state.view is None:
-            return Health(state="starting", sentence="The node is starting.")
-        health = app.state.view.overview(private=False).health
+        if (view := app.state.view) is not None:
+            health = view.overview(private=False).health
+        elif app.state.is_deleted:
+            health = Health(state="stopped", sentence=DELETED_MESSAGE)
+        else:
+            health = Health(state="starting", sentence="The node is starting.")
         response.status_code = 200 if health.is_healthy else 503
         return health
 

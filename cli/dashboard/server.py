@@ -4,11 +4,12 @@ import os
 import re
 import secrets
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Self
 
 from ...node.errors import NodeError
 from ...node.http_server import is_loopback, listen, serve_http, url_of
-from ...node.monitor.view import RunView
+from ...node.monitor.view import HostNode, RunView
 from ...node.report.activity import Activity
 from .app import create_app
 from .guard import Access
@@ -32,6 +33,7 @@ class Dashboard:
         names: Collection[str] = (),
         *,
         public: bool = False,
+        host_node: HostNode | None = None,
     ) -> None:
         self._user_token = _pop_token_from_environment()
         token = None
@@ -41,6 +43,7 @@ class Dashboard:
         allowed_names = {name.lower() for name in (host, *names)}
         self._access = Access(token, allowed_names, is_exposed=not is_loopback(self._socket.getsockname()[0]))
         self._app = create_app(self._access)
+        self._app.state.host_node = host_node
 
     def __enter__(self) -> Self:
         return self
@@ -48,9 +51,17 @@ class Dashboard:
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
-    def show(self, view: RunView) -> None:
-        """Start serving the panels of `view`."""
+    def show(self, view: RunView | None) -> None:
+        """Start serving the panels of `view`, or with None, say that the run has been deleted."""
         self._app.state.view = view
+        self._app.state.is_deleted = view is None
+
+    async def let_tabs_see_end(self) -> None:
+        """Say that the host node has stopped, and wait until the open tabs have fetched its last state."""
+        state = self._app.state
+        state.host_node = replace(state.host_node, has_stopped=True)
+        if state.view is not None:
+            await state.tabs.wait_until_current()
 
     def announce(self, activity: Activity) -> None:
         """Tell the user the dashboard's address. A token that the user chose is never printed."""

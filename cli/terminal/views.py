@@ -20,6 +20,7 @@ from ...node.report.format import (
     describe_source,
     describe_step,
     format_duration,
+    format_progress,
     format_seconds,
     printable,
 )
@@ -176,6 +177,8 @@ def status_view(status: Status, activity: Activity) -> RenderableType:
         facts.add_row("abandoned", f"step {Steps.of(status.abandoned_steps)}, by the owner's recovery")
     if status.connection:
         facts.add_row("network", plain(describe_connection(status.connection)))
+    if status.stopped:
+        facts.add_row("stopped", plain(status.stopped, "yellow"))
     for notice in status.notices:
         facts.add_row("blocked", plain(notice, "yellow"))
     facts.add_row("policy", status.policy_hash)
@@ -220,7 +223,7 @@ def _longest_first(timers: Mapping[str, float]) -> list[tuple[str, float]]:
 
 
 def _describe_progress(status: Status) -> str:
-    parts = [f"{status.step} of {status.steps}"]
+    parts = [format_progress(status.step, status.steps)]
     if status.finished:
         parts.append("ended")
     if status.paused:
@@ -237,7 +240,7 @@ def live_view(activity: Activity) -> RenderableType:
     bars = Table.grid(padding=(0, 1))
     bars.add_column(min_width=_BAR_WIDTH)
     if status is not None:
-        caption = plain(f"{status.step} of {status.steps} steps")
+        caption = plain(f"{format_progress(status.step, status.steps)} steps")
         if activity.connection:
             caption += plain(f"  network: {activity.connection}", "dim")
         if status.accept == "signed":

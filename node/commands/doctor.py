@@ -16,7 +16,7 @@ from ...swarm.transport.transport import open_transport
 from ..errors import NodeError
 from ..inference.mlx.config import should_use_mlx
 from ..inference.vllm.config import installed_vllm_version, should_use_vllm
-from ..peer.connection import Connection, invite_scope_warning
+from ..peer.connection import Connection
 from ..peer.connection_monitor import clock_advice
 from ..peer.listening import listen
 from ..peer.node import Node
@@ -27,8 +27,9 @@ from ..policy.compute import Compute, available_cores
 from ..policy.loading import go_offline, quiet_libraries
 from ..policy.memory import gpu_memory
 from ..report.activity import Activity
+from ..report.format import format_progress
 from ..run.folder import Folder, Run
-from ..run.invite import Invite
+from ..run.invite import Invite, invite_scope_warning
 from ..run.resources import format_size, free_disk, total_memory
 
 _REACHABILITY_TEXT = {
@@ -192,7 +193,7 @@ async def _check_trainers(node: Node) -> Diagnosis:
         return Diagnosis(
             "swarm", "problem", f"The owner has paused the run. {text}" if state.paused else text
         )
-    progress = f"step {max(state.step, 0)} of {state.recipe.training.steps}"
+    progress = f"step {format_progress(max(state.step, 0), state.recipe.training.steps)}"
     text = f"{progress}; {connected} of {len(state.trainers)} trainer(s) answer"
     if state.paused:
         return Diagnosis("swarm", "warning", f"paused by the owner, so a worker would wait; {text}")

@@ -46,8 +46,12 @@ async def read_status(target: Folder | Invite, key: Identity | None, activity: A
     """Read a run's status, with what its running trainers report. A private run's invite needs `key`."""
     if isinstance(target, Folder):
         with target.current_run() as run:
-            if not target.is_running():
-                return _status_with_compute(run, WorkerSupply())
+            process = target.read_process()
+            if not process.is_running:
+                status = _status_with_compute(run, WorkerSupply())
+                if process.stop is None or status.finished:
+                    return status
+                return replace(status, stopped=process.stop.describe())
             status = _status_with_compute(run, WorkerSupply(None, WorkerSpeedFile(run.path).read()))
             notices = NoticeFile(run.path).read()
             return replace(status, connection=target.load_state().connection, notices=notices)

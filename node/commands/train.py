@@ -17,7 +17,7 @@ from ..config.settings import Settings
 from ..errors import NodeError
 from ..lifecycle import supervise
 from ..owner import orders
-from ..peer.connection import Connection, invite_scope_warning, show_invite_scope
+from ..peer.connection import Connection, show_invite_scope
 from ..peer.listening import local_dial_address
 from ..peer.node import Node
 from ..peer.opening import OpenNode, open_node
@@ -33,7 +33,7 @@ from ..recipe import Recipe, Verification
 from ..records import OrderKind
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
-from ..run.invite import Invite
+from ..run.invite import Invite, invite_scope_warning
 from ..tasks.suite import TaskSuite
 from ..trainer.startup import take_later_commits
 from ..trainer.trainer import Trainer

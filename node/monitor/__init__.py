@@ -12,7 +12,10 @@ training. The user's guide is docs/guides/monitoring.md.
 | `pollers` | polls trainers for their reports, and learners for their statuses |
 | `moment` | the input of most panels: a run at one moment, and how fast it is going |
 | `overview` | the panel of health, alerts and totals |
-| `alerts` | the health and alert rules of a joint run |
+| `health` | a joint run's state in one word and one sentence |
+| `alerts` | the alert rules of a joint run |
+| `stalls` | those for a next step that does not come, with its cause |
+| `stops` | those for nodes that are down, with why they stopped |
 | `learner_alerts` | the health and alert rules of a learner in a share run |
 | `series` | the panel of metrics over time |
 | `peers` | the panel of peers, with each one's condition |

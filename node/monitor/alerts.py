@@ -1,7 +1,8 @@
-"""A joint run's health and alerts: what is wrong, and what to do about it.
+"""A joint run's alerts: what is wrong, and what to do about it.
 
-Each rule is a function that yields the alerts that a `RunMoment` calls for. `learner_alerts` reuses some for
-share runs. The public view shows these texts, so none may hold an address, a path or a peer's chosen name.
+Each rule is a function that yields the alerts that a `RunMoment` calls for. `stalls` and `stops` hold those
+for a run that does not advance, and `learner_alerts` reuses some for share runs. The public view shows an
+alert's text and remedy, so neither may hold an address, a path or a peer's chosen name.
 """
 
 from collections import Counter
@@ -10,20 +11,13 @@ from statistics import fmean
 
 from ...swarm.identity import short_id
 from ..records import FAILED_ENDINGS, Contribution, DiscardReason, Ending
-from ..report.activity import Phase
-from ..report.format import format_duration
-from ..report.live import Disk, LiveReports
+from ..report.live import Disk
 from ..run.resources import format_size
-from .moment import RunMoment, recent_steps, seconds_per_step, seconds_waited
-from .peers import CHEATING_REASONS, late_workers, newly_credited_workers
-from .schema import Alert, Health
-from .trainers import describe_quorum
-
-# A run has stalled once it has waited `STALL_STEPS` times as long as a step takes.
-STALL_STEPS = 5
-MIN_STALL_SECONDS = 30.0
-LONG_STALL_SECONDS = 900.0
-"""The least wait that counts as a stall when a step may rightly be slow, as during an evaluation."""
+from .moment import RunMoment, recent_steps, seconds_per_step
+from .peers import CHEATING_REASONS, late_workers
+from .schema import Alert
+from .stalls import check_progress, check_quorum
+from .stops import check_own_node, check_trainers
 
 # There is no learning signal if this share of the groups of this many steps has zero variance.
 NO_SIGNAL_STEPS = 5
@@ -72,17 +66,12 @@ def find_alerts(moment: RunMoment) -> list[Alert]:
     """
     if moment.status.finished:
         return []
-    rules: list[Rule] = [_check_quorum, check_disk]
-    if not moment.status.paused:
-        rules += [
-            _check_stall,
-            check_rewards,
-            _check_environment,
-            _check_tools,
-            check_signal,
-            _check_proofs,
-            _check_late_workers,
-        ]
+    rules: list[Rule] = [check_own_node, check_quorum, check_trainers, check_disk]
+    if not moment.is_paused:
+        rules.append(check_progress)
+    if not (moment.is_paused or moment.is_behind):
+        rules += [check_rewards, _check_environment, _check_tools, check_signal, _check_proofs]
+        rules.append(_check_late_workers)
     return apply_rules(rules, moment)
 
 
@@ -90,136 +79,6 @@ def apply_rules(rules: Iterable[Rule], moment: RunMoment) -> list[Alert]:
     """Return the alerts that `rules` raise: critical ones first, and otherwise in the rules' order."""
     alerts = (alert for rule in rules for alert in rule(moment))
     return sorted(alerts, key=lambda alert: alert.severity != "critical")
-
-
-def assess_health(moment: RunMoment, alerts: Sequence[Alert]) -> Health:
-    """Sum up the run in one state and one sentence. The first case that fits decides."""
-    status = moment.status
-    live_reports = moment.live_reports
-    progress = f"step {status.step:,} of {status.steps:,}"
-    if status.finished:
-        return Health(state="finished", sentence=f"The run has finished, at step {status.step:,}.")
-    if live_reports is None:
-        return Health(state="stopped", sentence=f"This node is not running; its ledger ends at {progress}.")
-    workers = live_reports.workers_at_work
-    if workers is None and not live_reports.busy:
-        sentence = f"No trainer answers this node; its ledger ends at {progress}."
-        return Health(state="unknown", sentence=sentence)
-    if stalls := [alert for alert in alerts if alert.kind in ("no_quorum", "no_step")]:
-        return Health(state="stalled", sentence=f"Stalled at {progress}: {as_clause(stalls[0])}")
-    if status.paused:
-        return Health(state="paused", sentence=f"The owner has paused the run at {progress}.")
-    # A late worker wastes only its own time, so the run is still healthy.
-    if problems := [alert for alert in alerts if alert.kind != "late_worker"]:
-        return Health(state="troubled", sentence=f"At {progress}, but {as_clause(problems[0])}")
-    if workers is None:
-        sentence = f"At {progress}. The trainers are too busy to report to this node."
-        return Health(state="training", sentence=sentence)
-    workers = workers or len(newly_credited_workers(moment))
-    with_workers = f"with {pluralize(workers, 'worker')}"
-    if not status.step:
-        stage = f"the first step is under way, {with_workers}" if workers else "no worker is ready yet"
-        return Health(state="starting", sentence=f"Starting: {stage}.")
-    if not workers:
-        return Health(state="troubled", sentence=f"At {progress}, but no worker is active.")
-    return Health(
-        state="training", sentence=f"Training: {progress}, {with_workers}{step_rate_clause(moment)}."
-    )
-
-
-def pluralize(count: int, noun: str) -> str:
-    """Format a count with its noun, as in "1 worker" or "1,200 workers"."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def as_clause(alert: Alert) -> str:
-    """Return an alert's text with a lower-case first letter, to continue a sentence."""
-    return alert.text[0].lower() + alert.text[1:]
-
-
-def step_rate_clause(moment: RunMoment) -> str:
-    """Return a clause such as ", a step every 2.5 s", or "" if the rate is not known yet."""
-    seconds = seconds_per_step(moment) if moment.status.step > 1 else None
-    if seconds is None:
-        return ""
-    interval = f"{seconds:.1f} s" if seconds < 10 else format_duration(seconds)
-    return f", a step every {interval}"
-
-
-def usual_step_clause(step_seconds: float | None) -> str:
-    """Return a clause that says how long a step usually takes, or "" if that is not known."""
-    if step_seconds is None:
-        return ""
-    return f" (one usually takes {format_duration(max(step_seconds, 1))})"
-
-
-def stall_timeout(moment: RunMoment, step_seconds: float | None, *, may_be_slow: bool) -> float:
-    """Return how long a step may take before it is a stall. `may_be_slow` allows for an evaluation too."""
-    timeout = max(STALL_STEPS * (step_seconds or 0), MIN_STALL_SECONDS)
-    if not may_be_slow:
-        return timeout
-    eval_seconds = max((commit.metrics.get("time/evaluating", 0) for commit in moment.recent), default=0)
-    return max(timeout + 2 * eval_seconds, LONG_STALL_SECONDS)
-
-
-def _check_quorum(moment: RunMoment) -> Iterator[Alert]:
-    """Alert if trainers answer, and none of them has a quorum."""
-    if moment.live_reports is not None and moment.live_reports.has_quorum is False:
-        yield Alert(
-            kind="no_quorum",
-            severity="critical",
-            text=describe_quorum(moment),
-            remedy="Start the missing trainers, or fix the network between them: nothing is lost meanwhile. "
-            "If they are gone for good, see `rollswarm recover --help`.",
-        )
-
-
-def _check_stall(moment: RunMoment) -> Iterator[Alert]:
-    """Alert if the next step is overdue, or at once if a trainer is waiting for a reward that is down."""
-    live_reports = moment.live_reports
-    waited = seconds_waited(moment)
-    if live_reports is None or waited is None or live_reports.has_quorum is False:
-        return
-    if not (live_reports.reports or live_reports.silent or live_reports.busy):  # Polling has only just begun.
-        return
-    reports = sorted(moment.trainer_reports, key=lambda report: not report.leads)  # The leader's first.
-    if any(report.phase is Phase.WAITING_FOR_REWARD for report in reports):
-        yield Alert(
-            kind="no_step",
-            severity="critical",
-            text="A reward function is down, and the trainer will retry it until it works.",
-            remedy="The trainer's screen and `rollswarm status DIR` name the function and its error. "
-            "Bring its service back: no score is lost meanwhile.",
-        )
-        return
-    step_seconds = seconds_per_step(moment)
-    if reports:
-        may_be_slow = reports[0].phase in (Phase.EVALUATING, Phase.CATCHING_UP)
-    else:
-        may_be_slow = bool(live_reports.busy)  # A trainer that is too busy to report may be evaluating.
-    if waited <= stall_timeout(moment, step_seconds, may_be_slow=may_be_slow or step_seconds is None):
-        return
-    cause, remedy = _explain_stall(live_reports, reports[0].doing if reports else None)
-    text = (
-        f"No step has been made for {format_duration(waited)}{usual_step_clause(step_seconds)}, and {cause}."
-    )
-    yield Alert(kind="no_step", severity="critical", text=text, remedy=remedy)
-
-
-def _explain_stall(live_reports: LiveReports, phase: str | None) -> tuple[str, str]:
-    """Return a stall's likely cause and its remedy. `phase` is None if no trainer reports one."""
-    if phase is None and live_reports.busy:
-        return "the trainers are too busy to say why", "Read a trainer's screen and its node.log."
-    if phase is None:
-        return "no trainer answers", "Check that a trainer is running, and that this machine can reach it."
-    if not live_reports.workers_at_work:
-        remedy = "Start a worker with `rollswarm join INVITE`, or restart the trainer with `--workers 1`."
-        return "no worker is active", remedy
-    remedy = (
-        "Look for slow workers on the Peers page, and read the trainer's screen and its node.log. "
-        "Restarting a trainer loses no committed step."
-    )
-    return f"the trainer's last reported activity is: {phase}", remedy
 
 
 def check_signal(moment: RunMoment) -> Iterator[Alert]:
@@ -245,12 +104,21 @@ def check_signal(moment: RunMoment) -> Iterator[Alert]:
 
 
 def _no_signal_remedy(moment: RunMoment, steps: Sequence[Metrics]) -> str:
+    constant = _constant_reward(steps)
+    if constant is not None and constant > 0:
+        return f"Every rollout scored {constant:g}: the rewards may be constant, or the tasks too easy."
     if moment.learner:
         return (
             "The run's tasks may be too hard or too easy for this model, and a share run cannot change them."
         )
     if fmean(metrics.get("truncated_share", 0) for metrics in steps) > 0.5:
-        return _truncation_remedy(steps, moment.recipe.sampling.group_size)
+        remedy = _truncation_remedy(steps, moment.recipe.sampling.group_size)
+        if constant is None:
+            return remedy
+        return (
+            f"Every rollout scored {constant:g}, so first check that the rewards are not constant. "
+            f"If they need a finished answer: {remedy[0].lower()}{remedy[1:]}"
+        )
     if any(source.difficulty for source in moment.recipe.sources):
         return (
             "The difficulty levels may be too hard or too easy: widen the sources' difficulty, "
@@ -260,6 +128,13 @@ def _no_signal_remedy(moment: RunMoment, steps: Sequence[Metrics]) -> str:
         "The tasks may be too hard or too easy: change them, give partial credit, "
         "or raise sampling.group_size or training.refills (which resamples zero-variance groups)."
     )
+
+
+def _constant_reward(steps: Sequence[Metrics]) -> float | None:
+    """Return the reward that every rollout of these steps got, or None if they differ."""
+    rewards = {round(metrics["reward"], 9) for metrics in steps if "reward" in metrics}
+    is_constant = len(rewards) == 1 and all(metrics["flat_share"] == 1 for metrics in steps)
+    return rewards.pop() if is_constant else None
 
 
 def _truncation_remedy(steps: Sequence[Metrics], group_size: int) -> str:

@@ -9,20 +9,18 @@ from .alerts import (
     REJECTED_SHARE,
     Rule,
     apply_rules,
-    as_clause,
     check_disk,
     check_rewards,
     check_signal,
     count_discards,
-    pluralize,
     recent_credit,
-    stall_timeout,
-    step_rate_clause,
-    usual_step_clause,
 )
+from .health import as_clause, pluralize, step_rate_clause
 from .moment import RunMoment, recent_steps, seconds_per_step
 from .peers import CHEATING_REASONS
 from .schema import Alert, Health
+from .stalls import stall_timeout, usual_step_clause
+from .stops import check_own_node, remedy_from_afar
 
 NO_SHARING_STEPS = 10
 """After this many steps without a group from another learner, there is an alert."""
@@ -44,7 +42,8 @@ def find_alerts(moment: RunMoment) -> list[Alert]:
     """
     rules: list[Rule] = [_check_unverified]
     if not moment.status.finished:
-        rules += [_check_stall, check_disk, check_rewards, check_signal, _check_offers, _check_sharing]
+        rules += [check_own_node, _check_silence, _check_stall, check_disk]
+        rules += [check_rewards, check_signal, _check_offers, _check_sharing]
     return apply_rules(rules, moment)
 
 
@@ -59,8 +58,10 @@ def assess_health(moment: RunMoment, alerts: Sequence[Alert]) -> Health:
     others_note = f" {other_learners} {verb} active." if others else ""
     if status.finished:
         return Health(state="finished", sentence=f"{who} has finished, at step {status.step:,}.{others_note}")
+    if stops := [alert for alert in alerts if alert.kind == "node_stopped"]:
+        return Health(state="stopped", sentence=f"Stopped at {progress}: {as_clause(stops[0])}")
     if moment.live_reports is None:
-        return Health(state="stopped", sentence=f"{who} is not running; its ledger ends at {progress}.")
+        return Health(state="starting", sentence=f"At {progress}. Connecting to the learners…")
     if moment.learner in moment.live_reports.silent:
         sentence = f"{who} does not answer; its ledger ends at {progress}.{others_note}"
         return Health(state="unknown", sentence=sentence)
@@ -100,6 +101,17 @@ def _check_unverified(moment: RunMoment) -> Iterator[Alert]:
             "so any peer can send it any text.",
             remedy="To learn only what a sender's model provably wrote, start it with `--accept verified`, "
             'or set share.accept = "verified" in its run file.',
+        )
+
+
+def _check_silence(moment: RunMoment) -> Iterator[Alert]:
+    """Alert if the run's creator, which is watched by the invite, does not answer."""
+    if moment.node is None and moment.live_reports and moment.learner in moment.live_reports.silent:
+        yield Alert(
+            kind="no_step",
+            severity="critical",
+            text="The run's creator does not answer: it was stopped or killed, hangs, or is out of reach.",
+            remedy=remedy_from_afar(None),
         )
 
 

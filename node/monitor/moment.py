@@ -8,17 +8,32 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from statistics import median
+from statistics import median_low
 
 from ..recipe import Recipe
 from ..records import Commit, CommitKind
+from ..report.activity import Phase
 from ..report.compute_use import ComputeUse, WorkerSupply, assess_compute
 from ..report.live import LiveReports, TrainerReport
-from ..report.status import Status
+from ..report.status import PeerStatus, Status
+from ..report.totals import usual_steps
+from ..run.folder import NodeProcess
 from ..run.ledger import Ledger
+from ..run.stop_record import StopCause
 from .names import current_names
 
 RECENT_COMMITS = 32
+MAX_START_SECONDS = 900.0
+"""How long a folder's trainer may take to load its model and give its first report."""
+
+
+@dataclass(frozen=True)
+class WatchedNode:
+    """The node whose folder a dashboard reads."""
+
+    id: str | None
+    role: str
+    process: NodeProcess
 
 
 @dataclass(frozen=True)
@@ -30,13 +45,15 @@ class RunMoment:
     recent: Sequence[Commit]
     """The latest commits, oldest first, from `recent_commits`."""
     live_reports: LiveReports | None
-    """None if we are not connected to the swarm, because the folder's node is not running."""
+    """None while we are not connected to the swarm, as when the folder's node is not running."""
     now: float
     """Unix time."""
     disk: tuple[int, int] | None = None
     """The free and total bytes of the disk that holds the node's folder, or None without a folder."""
     remembered_names: Mapping[str, str] = field(default_factory=dict)
     """The names in this node's `PeerNames`."""
+    node: WatchedNode | None = None
+    """None if the run is watched by its invite."""
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -57,6 +74,62 @@ class RunMoment:
     def trainer_reports(self) -> list[TrainerReport]:
         """The report of each trainer that answers."""
         return list(self.live_reports.reports.values()) if self.live_reports else []
+
+    @property
+    def is_node_stopped(self) -> bool:
+        """Whether the ledger comes from the folder of a node that is not running."""
+        return self.node is not None and not self.node.process.is_running
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether trainers go on with the run, while the folder's stopped node leaves its ledger as it is."""
+        return self.is_node_stopped and bool(self.trainer_reports)
+
+    @property
+    def step(self) -> int:
+        """The run's last step, which is later than the ledger's if that is behind."""
+        reported = [report.step for report in self.trainer_reports] if self.is_behind else []
+        return max([self.status.step, *reported])
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the owner has paused the run."""
+        if self.is_behind:
+            return any(report.phase is Phase.PAUSED for report in self.trainer_reports)
+        return self.status.paused
+
+    @cached_property
+    def trainers(self) -> list[PeerStatus]:
+        """The run's trainers."""
+        return [peer for peer in self.status.peers if peer.role == "trainer"]
+
+    @property
+    def is_trainers_folder(self) -> bool:
+        """Whether the ledger comes from the folder of one of the run's trainers."""
+        return self.node is not None and any(trainer.id == self.node.id for trainer in self.trainers)
+
+    @property
+    def is_trainer_starting(self) -> bool:
+        """Whether the folder's trainer has started lately, and has not given us a report since."""
+        started_at = self.node.process.started_at if self.node else None
+        if self.node is None or started_at is None or not self.is_trainers_folder:
+            return False
+        answered_at = self.live_reports.answered_at.get(self.node.id or "", 0) if self.live_reports else 0
+        return answered_at < started_at and self.now - started_at < MAX_START_SECONDS
+
+    @property
+    def other_trainers(self) -> list[PeerStatus]:
+        """The trainers that should answer: all but the folder's own, if it is stopped or still starting."""
+        if self.node is not None and (self.is_node_stopped or self.is_trainer_starting):
+            return [trainer for trainer in self.trainers if trainer.id != self.node.id]
+        return self.trainers
+
+    @property
+    def have_trainers_ended(self) -> bool:
+        """Whether a trainer has exited at the run's end, which our ledger may not have yet."""
+        if self.live_reports is None or self.is_trainer_starting:
+            return False
+        return StopCause.ENDED in self.live_reports.stops.values()
 
 
 def recent_commits(ledger: Ledger) -> list[Commit]:
@@ -99,12 +172,11 @@ def seconds_per_step(moment: RunMoment) -> float | None:
         and "committed_at" in later.metrics
     ]
     if positive := [seconds for seconds in intervals if seconds > 0]:
-        return median(positive)
-    timed = [commit for commit in steps if "seconds" in commit.metrics]
-    # The first step includes the wait for workers to join, so it counts only if there is no other.
-    timed = [commit for commit in timed if commit.step > 1] or timed
-    durations = [commit.metrics["seconds"] for commit in timed if commit.metrics["seconds"] > 0]
-    return median(durations) if durations else None
+        return median_low(positive)
+    durations = [
+        metrics["seconds"] for metrics in usual_steps({commit.step: commit.metrics for commit in steps})
+    ]
+    return median_low(durations) if durations else None
 
 
 def seconds_since_step(moment: RunMoment) -> float | None:
@@ -123,8 +195,9 @@ def seconds_since_step(moment: RunMoment) -> float | None:
 def seconds_waited(moment: RunMoment) -> float | None:
     """Return how long the run has waited for its next step, not counting time spent paused or stopped."""
     if reports := moment.trainer_reports:
-        up_to_date = [report for report in reports if max(report.step, 0) >= moment.status.step]
-        return max((report.waited for report in up_to_date), default=None)
+        up_to_date = [report for report in reports if max(report.step, 0) >= moment.step]
+        # The report of a paused trainer may be from just before the order to resume.
+        return max((report.waited for report in up_to_date if report.phase is not Phase.PAUSED), default=None)
     return _age(moment.recent[-1], moment) if moment.recent else None
 
 

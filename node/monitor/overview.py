@@ -8,25 +8,38 @@ from statistics import fmean
 from ..records import Commit, CommitKind
 from ..report.sources import SourceStatus
 from ..report.totals import Totals
-from . import alerts, learner_alerts
+from ..run.invite import Invite, invite_scope_warning
+from . import learner_alerts
+from .alerts import find_alerts
+from .health import assess_health
 from .moment import RunMoment, compute_use, seconds_per_step, seconds_since_step
-from .schema import Overview, Sharing, SourceRow, Viewer
+from .schema import InviteText, Overview, Sharing, SourceRow, Viewer
 
 
-def build_overview(moment: RunMoment, totals: Totals, viewer: Viewer) -> Overview:
+def build_overview(
+    moment: RunMoment, totals: Totals, viewer: Viewer, invite: Invite | None = None
+) -> Overview:
     """Build the overview panel, with the alert rules for the run's mode."""
     status = moment.status
-    rules = learner_alerts if moment.learner else alerts
-    raised = rules.find_alerts(moment)
-    health = rules.assess_health(moment, raised)
+    if moment.learner:
+        raised = learner_alerts.find_alerts(moment)
+        health = learner_alerts.assess_health(moment, raised)
+    else:
+        raised = find_alerts(moment)
+        health = assess_health(moment, raised)
+    if viewer.is_public:
+        raised = [alert.model_copy(update={"error": None}) for alert in raised]
     discards = Counter[str]()
     for peer in status.peers:
         discards.update(peer.rejected)
     step_seconds = seconds_per_step(moment)
     steps_left = max(status.steps - status.step, 0)
-    is_advancing = health.state in ("training", "troubled")
+    is_advancing = health.state in ("training", "troubled") and not moment.is_behind
     return Overview(
         run_id=status.run_id,
+        name=status.name,
+        description=status.description,
+        invite=None if invite is None or viewer.is_public else _describe_invite(invite, moment),
         model=status.model,
         sharing=_build_sharing(moment),
         health=health,
@@ -53,6 +66,12 @@ def build_overview(moment: RunMoment, totals: Totals, viewer: Viewer) -> Overvie
         sources=_build_source_rows(status.sources, moment.recent, totals.eval_source_metrics),
         has_episodes=totals.has_episodes,
     )
+
+
+def _describe_invite(invite: Invite, moment: RunMoment) -> InviteText:
+    role = " --role learner --model NAME" if moment.learner else ""
+    warning = invite_scope_warning(invite.seeds) or None
+    return InviteText(command=f"rollswarm join {invite}{role}", warning=warning)
 
 
 def _build_source_rows(

@@ -26,6 +26,7 @@ from ..report.live import (
     TrainerReport,
 )
 from ..run.protocol import ManifestRequest
+from ..run.stop_record import StopCause
 
 if TYPE_CHECKING:
     from ..peer.node import Node
@@ -62,6 +63,8 @@ class TrainerPoller:
         self._clock = clock
         self._reports: dict[str, tuple[TrainerReport, float]] = {}
         """Each trainer's last report, and the time at which it arrived."""
+        self._answered_at: dict[str, float] = {}
+        self._stops: dict[str, StopCause] = {}
         self._busy: set[str] = set()
         self._deadlines: dict[str, float] = {}
         """When each trainer will count as silent, unless it answers first."""
@@ -94,8 +97,7 @@ class TrainerPoller:
             is_busy = False
             try:
                 if (report := await self._request_report(trainer)) is not None:
-                    self._reports[trainer] = (report, self._clock())
-                    self._deadlines[trainer] = self._clock() + SILENCE_TIMEOUT
+                    self._record(trainer, report)
                     has_answered = True
             except Refused as refusal:
                 log.debug("no report from %s: %r", trainer, str(refusal))
@@ -121,6 +123,15 @@ class TrainerPoller:
             # The jitter keeps many dashboards from returning to a busy trainer together.
             await asyncio.sleep(random.uniform((POLL_SECONDS + delay) / 2, delay))
 
+    def _record(self, trainer: str, report: TrainerReport) -> None:
+        self._reports[trainer] = (report, self._clock())
+        self._answered_at[trainer] = time.time()
+        self._deadlines[trainer] = self._clock() + SILENCE_TIMEOUT
+        if report.stopping is None:
+            self._stops.pop(trainer, None)
+        else:
+            self._stops[trainer] = StopCause.parse(report.stopping)
+
     async def _request_report(self, trainer: str) -> TrainerReport | None:
         """Ask a trainer for its report. Returns None if it is this node, and does not serve reports yet."""
         node = self._node
@@ -128,11 +139,23 @@ class TrainerPoller:
             return None
         return await node.call(trainer, REPORT, ManifestRequest(run=node.run.id))
 
+    def _current_stops(self) -> dict[str, StopCause]:
+        """Return why trainers stopped, without any end that the run has since been taken beyond."""
+        state = self._node.run.state
+        steps = {trainer: report.step for trainer, (report, _) in self._reports.items()}
+        last_step = max([state.step, *steps.values()])
+        return {
+            trainer: cause
+            for trainer, cause in self._stops.items()
+            if trainer in state.trainers and (cause is not StopCause.ENDED or steps[trainer] == last_step)
+        }
+
     def _publish(self) -> None:
         node = self._node
         now = self._clock()
         trainers = node.run.state.by_seniority
-        silent = frozenset(
+        stops = self._current_stops()
+        silent = frozenset(stops).union(
             trainer
             for trainer in trainers
             if trainer != self._me and self._deadlines.get(trainer, math.inf) <= now
@@ -150,6 +173,9 @@ class TrainerPoller:
             me=self._me,
             doing=node.activity.now.text,
             profile=node.profile,
+            stops=stops,
+            answered_at=dict(self._answered_at),
+            is_shut_out=_is_shut_out(node),
         )
 
 
@@ -304,6 +330,14 @@ class LearnerPoller:
 def _backoff_seconds(interval: float, failures: int, longest: float) -> float:
     """Return the delay between polls: `interval`, doubled for each failure in a row, up to `longest`."""
     return min(interval * 2 ** min(failures, _MAX_DOUBLINGS), longest)
+
+
+def _is_shut_out(node: "Node") -> bool:
+    try:
+        node.run.require_access(node.id)
+    except Refused:
+        return True
+    return False
 
 
 def _known_addresses(node: "Node") -> dict[str, str]:

@@ -35,7 +35,7 @@ class Health(Panel):
     """The state of the run, in one word and one sentence."""
 
     state: Literal["training", "starting", "paused", "finished", "stopped", "troubled", "stalled", "unknown"]
-    """`stopped`: the folder's node is not running. `unknown`: no trainer answers, or the learner does not."""
+    """`stopped`: the folder's node or every trainer has stopped. `unknown`: they do not answer."""
     sentence: str
 
     @property
@@ -50,6 +50,10 @@ class Alert(Panel):
     kind: Literal[
         "no_step",
         "no_quorum",
+        "no_worker",
+        "slow_reward",
+        "node_stopped",
+        "missing_trainer",
         "no_signal",
         "failing_reward",
         "failing_tools",
@@ -66,6 +70,8 @@ class Alert(Panel):
     remedy: str
     peer: str | None = None
     """The id of the peer that it concerns, if there is just one."""
+    error: str | None = None
+    """The error with which the folder's node stopped. The public view has none."""
 
 
 class Viewer(Panel):
@@ -79,6 +85,21 @@ class Viewer(Panel):
     """Whether it may give orders as the run's owner."""
     why_not: str | None
     """Why it may not give orders."""
+    ends_with_node: bool = False
+    """Whether the dashboard runs inside a node, as under `train --dashboard`."""
+    is_closing: bool = False
+    """Whether that node has stopped, so that the dashboard is about to."""
+    reopen_command: str | None = None
+    """The command that shows that node's folder again. None in the public view, or if it is temporary."""
+
+
+class InviteText(Panel):
+    """The run's invite."""
+
+    command: str
+    """The command with which a volunteer joins."""
+    warning: str | None
+    """Says who can use it, unless anyone on the internet can."""
 
 
 class Sharing(Panel):
@@ -119,6 +140,11 @@ class Overview(Panel):
     """The run's health, alerts and totals."""
 
     run_id: str
+    name: str | None
+    description: str | None
+    """What the owner says of the run, as does `name`."""
+    invite: InviteText | None
+    """None in the public view, since an invite holds addresses."""
     model: str
     sharing: Sharing | None
     """Set only for a share run, in which case every other field describes that one learner."""

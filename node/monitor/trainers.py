@@ -38,7 +38,7 @@ def build_trainers(moment: RunMoment, *, private: bool) -> Trainers:
 
     patches = [commit.patch for commit in moment.recent if commit.patch and commit.step == status.step]
     return Trainers(
-        trainers=[build_row(peer) for peer in status.peers if peer.role == "trainer"],
+        trainers=[build_row(peer) for peer in moment.trainers],
         has_quorum=None if status.finished else live_reports.has_quorum,
         quorum=describe_quorum(moment),
         epoch=status.epoch,
@@ -59,7 +59,7 @@ def describe_quorum(moment: RunMoment) -> str:
     if moment.status.finished:
         return "The run has ended, and needs no quorum."
     if live_reports is None:
-        return "This node is not running, so it cannot tell whether there is a quorum."
+        return "This dashboard is not connected to the trainers, so it cannot tell whether there is a quorum."
     if live_reports.has_quorum is None and live_reports.busy:
         return "The trainers are too busy to tell this node whether there is a quorum."
     if live_reports.has_quorum is None:

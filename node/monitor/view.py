@@ -1,10 +1,12 @@
 """The dashboard's view of a run: it builds and caches the panels, and passes on the owner's orders."""
 
 import asyncio
+import shlex
 import shutil
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,13 +19,15 @@ from ..lifecycle import supervise
 from ..owner.client import order_offline, send_order
 from ..owner.orders import NO_ORDERS_MESSAGE
 from ..records import Commit, OrderKind, Role
+from ..report.format import printable
 from ..report.peer_names import PeerNames
 from ..report.status import Status, public_name
 from ..report.totals import Totals, read_totals
 from ..run.folder import Folder, Run
+from ..run.invite import Invite
 from .archive import Archive
 from .learners import build_learners
-from .moment import RunMoment, recent_commits
+from .moment import RunMoment, WatchedNode, recent_commits
 from .names import remember_names
 from .overview import build_overview
 from .peers import build_peers
@@ -40,6 +44,15 @@ PANEL_CACHE_SECONDS = 1.0
 _FETCH_TIMEOUT = 10.0
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class HostNode:
+    """The node in whose process a dashboard runs."""
+
+    keeps_folder: bool = True
+    """False if its folder is temporary, as the demo's is."""
+    has_stopped: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,12 +93,18 @@ class RunView:
         folder: Folder | None = None,
         key: Identity | None = None,
         clock: Callable[[], float] = time.monotonic,
+        invite: Invite | None = None,
     ) -> None:
-        """`folder` is that of the watched node. Orders are signed with `key`, or else its owner's key."""
+        """The run is watched through a node's `folder`, or else by its `invite`.
+
+        Orders are signed with `key`, or else with the folder's owner key.
+        """
         self.run = run
         self.archive = Archive(run, self._fetch_blob)
         self._folder = folder
         self._node_id = folder.identity().id if folder is not None and folder.key.exists() else None
+        self._role = (folder.load_state().role if folder else None) or "node"
+        self._invite = invite
         self._key = key
         self._names = PeerNames(run)
         self._node: Node | None = None
@@ -107,12 +126,23 @@ class RunView:
             self._node = None
             self._poller = None
 
-    def overview(self, *, private: bool) -> Overview:
-        """Return the run's health, alerts and totals."""
+    def overview(self, *, private: bool, host: HostNode | None = None) -> Overview:
+        """Return the run's health, alerts and totals. `host` is any node that the dashboard runs in."""
         why_not = self._why_no_orders() if private else "This is the public view, which is read-only."
-        viewer = Viewer(node=self._node_id, is_public=not private, can_control=not why_not, why_not=why_not)
-        key = (Overview, private, why_not)
-        return self._cached_panel(key, lambda moment, totals: build_overview(moment, totals, viewer))
+        if private and host is not None and host.has_stopped:
+            why_not = "This dashboard has stopped with its node."
+        viewer = Viewer(
+            node=self._node_id,
+            is_public=not private,
+            can_control=not why_not,
+            why_not=why_not,
+            ends_with_node=host is not None,
+            is_closing=host is not None and host.has_stopped,
+            reopen_command=self._reopen_command() if private and host and host.keeps_folder else None,
+        )
+        return self._cached_panel(
+            viewer, lambda moment, totals: build_overview(moment, totals, viewer, self._read_invite())
+        )
 
     def series(self) -> Series:
         """Return each metric over the whole run."""
@@ -144,7 +174,7 @@ class RunView:
     ) -> None:
         """Give an order as the run's owner, and return once it is committed."""
         owner = self._owner_key()
-        if self._node is not None:
+        if self._node is not None and (self._folder is None or self._folder.is_running()):
             await send_order(self._node, owner, kind, peer=peer, role=role, step=step)
             return
         is_committed = self._folder is not None and await asyncio.to_thread(
@@ -170,6 +200,18 @@ class RunView:
             self._owner_key()
         except NodeError as error:
             return str(error)
+        return None
+
+    def _reopen_command(self) -> str | None:
+        if self._folder is None:
+            return None
+        return f"rollswarm dashboard {shlex.quote(printable(str(self._folder.path.absolute())))}"
+
+    def _read_invite(self) -> Invite | None:
+        if self._folder is None:
+            return self._invite
+        with suppress(OSError, ValueError, NodeError):  # Its node has not been online yet.
+            return Invite.parse(self._folder.invite.read_text())
         return None
 
     def _read_ledger(self) -> _LedgerSummary:
@@ -198,7 +240,8 @@ class RunView:
 
     def _current_moment(self, summary: _LedgerSummary) -> RunMoment:
         poller = self._poller  # Read once, since the event loop may clear it at any time.
-        usage = shutil.disk_usage(self._folder.path) if self._folder else None
+        folder = self._folder
+        usage = shutil.disk_usage(folder.path) if folder else None
         return RunMoment(
             status=summary.status,
             recipe=self.run.state.recipe,
@@ -207,6 +250,7 @@ class RunView:
             now=time.time(),
             disk=(usage.free, usage.total) if usage else None,
             remembered_names=self._names.read(),
+            node=WatchedNode(self._node_id, self._role, folder.read_process()) if folder else None,
         )
 
     async def _fetch_blob(self, blob: Blob) -> None:

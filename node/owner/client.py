@@ -20,7 +20,7 @@ from ..run.folder import Folder, Run
 from ..run.invite import Invite
 from ..run.paxos_log import PromiseFile
 from ..run.state import Certificate, RunState
-from .orders import require_owner, require_peer_id, sign_order, sign_recovery
+from .orders import require_owner, require_peer_id, rollback_warning, sign_order, sign_recovery
 from .submission import NEEDS_TRAINERS, NOT_COMMITTED, Sign, Submitter, Undecided
 
 if TYPE_CHECKING:
@@ -50,11 +50,18 @@ def give_order(
         require_peer_id(peer)
     owner = resolve_owner_key(target, key)
 
+    warning = None
+
     def sign(run: Run) -> Signed:
+        nonlocal warning
+        warning = rollback_warning(run.state) if kind is OrderKind.ROLLBACK else None
         step_number = resolve_step(run, step) if step == "best" else step
         return sign_order(run, owner, kind, peer, role, step_number)
 
-    return execute_order(target, owner, sign, activity)
+    commit = execute_order(target, owner, sign, activity)
+    if warning:
+        activity.warn(warning)
+    return commit
 
 
 def execute_order(target: Folder | Invite, owner: Identity, sign: Sign, activity: Activity) -> Commit:

@@ -257,6 +257,17 @@ def require_rollback(run: Run, step: int) -> None:
         raise NodeError(f"The run has the weights of step {step} already, as step {last}.")
 
 
+def rollback_warning(state: RunState) -> str | None:
+    """Return a warning if a rollback, which counts as a step, would leave the run no step to train."""
+    steps = state.recipe.training.steps
+    if state.ended or state.step + 1 < steps:
+        return None
+    return (
+        f"A rollback counts as a step, and leaves none of the run's {steps}, so the run ends with the restored "
+        f"weights. To train on from them, raise training.steps above {state.step + 1} and start `train` again."
+    )
+
+
 def sign_peer_order(
     state: RunState, kind: OrderKind, peer: str, owner: Identity, role: Role | None = None
 ) -> Signed:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ...swarm.address import Address, Scope, rank_for_advertising
+from ...swarm.address import Address, rank_for_advertising
 from ...swarm.discovery.address_book import MAX_ADDRESSES
 from ...swarm.discovery.discovery import Discovery
 from ...swarm.discovery.duplicate_key import DuplicateKeyWatch
@@ -18,7 +18,7 @@ from ...swarm.wire import Signed
 from ..lifecycle import supervise
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
-from ..run.invite import Invite
+from ..run.invite import Invite, invite_scope_warning
 from ..run.protocol import fetch_manifest
 from .connection_monitor import ConnectionMonitor
 
@@ -134,20 +134,6 @@ class Connection:
                 details += "; the run may have ended"
             activity.doing(f"waiting for a peer of this run to answer{details}")
             discovery.refresh_soon()
-
-
-def invite_scope_warning(addresses: Sequence[Address]) -> str:
-    """Return "" if an invite with these addresses works over the internet, or else a warning."""
-    widest = max((address.scope for address in addresses), default=Scope.PUBLIC)
-    if widest is Scope.PUBLIC:
-        return ""
-    if widest is not Scope.PRIVATE:
-        return "This invite works on one machine only. For others, train with --listen 4001."
-    return (
-        "This invite holds only private addresses, so it works within its owner's network only. To open "
-        "the run, the owner forwards the port and names it with --announce, or tries --upnp, or starts "
-        "`rollswarm join INVITE --role relay` on a public machine and names that with --peer."
-    )
 
 
 @asynccontextmanager

@@ -11,6 +11,7 @@ from ..lifecycle import log_to
 from ..report.activity import Activity
 from ..run.folder import Folder, Run
 from ..run.invite import Invite
+from ..run.stop_record import recording_stop
 from .connection import Connection
 from .listening import listen
 from .node import Node
@@ -52,8 +53,9 @@ class OpenNode:
 def open_node(
     home: Path, role: NodeRole, options: Options, activity: Activity, invite: Invite | None = None
 ) -> Iterator[OpenNode]:
-    """Lock the folder `home` and log to it. Without an `invite`, the node creates or resumes its own run.
+    """Lock the folder `home`, log to it, and record there why the node stops.
 
+    Without an `invite`, the node creates or resumes its own run.
     Raises NodeError if the folder belongs to a node that this role must not take the place of.
     """
     folder = Folder(home)
@@ -63,7 +65,8 @@ def open_node(
             _require_own_folder(folder, role)
         else:
             _require_joinable_folder(folder, role, invite)
-        yield OpenNode(folder, role, options, activity, invite)
+        with recording_stop(folder.stop_file):
+            yield OpenNode(folder, role, options, activity, invite)
 
 
 def _require_own_folder(folder: Folder, role: NodeRole) -> None:

@@ -38,6 +38,7 @@ class Phase(StrEnum):
     SHUTTING_DOWN = "seeing the run's end through"
     WAITING_FOR_WORKERS = "waiting for workers"
     WAITING_FOR_REWARD = "waiting for a reward that is down"
+    WAITING_FOR_EPISODES = "running tools, environments or agents"
     WAITING_FOR_QUORUM = "waiting for a quorum"
     WAITING_FOR_TRAINERS = "waiting for the other trainers"
     WAITING_FOR_OPTIMIZER = "waiting for a trainer that holds the optimizer"

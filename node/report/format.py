@@ -117,3 +117,8 @@ def _describe_evaluation(metrics: Mapping[str, float]) -> list[str]:
     if metrics.get("eval_scored", 0) < metrics.get("eval_tasks", 0):
         parts.append(f"({metrics.get('eval_scored', 0)} of {metrics['eval_tasks']} held-out tasks scored)")
     return parts
+
+
+def format_progress(step: int, steps: int) -> str:
+    """Format a step, as in "5 of 6". One that a rollback has added after the last stands alone."""
+    return f"{step:,} of {steps:,}" if step <= steps else f"{step:,}"

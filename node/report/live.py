@@ -17,6 +17,7 @@ from ..recipe import Accept
 from ..records import MAX_VOTERS, Contribution, Name
 from ..run.folder import Run
 from ..run.protocol import ManifestRequest, Profile
+from ..run.stop_record import StopCause
 from .activity import Phase
 from .compute_use import WorkerSupply
 from .status import public_name
@@ -29,6 +30,17 @@ MAX_REPORTED_WORKERS = 2048
 """The most workers that one trainer's report lists."""
 WORKER_SILENCE_TIMEOUT = 60.0
 """Seconds of silence after which a connected worker counts as hung. A live one polls the ledger every 5."""
+
+SLOW_PHASES = frozenset(
+    {
+        Phase.CATCHING_UP,
+        Phase.EVALUATING,
+        Phase.HANDLING_ORDER,
+        Phase.SAVING_CHECKPOINT,
+        Phase.SAVING_SNAPSHOT,
+    }
+)
+"""The phases that may rightly take far longer than a step."""
 
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 UncheckedPeerId = Annotated[str, Field(pattern="^[0-9A-Za-z]{52}$")]
@@ -148,7 +160,12 @@ class TrainerReport(Message):
     since_step: Seconds | None = None
     """Seconds since the last step, or None if it has seen no step made since it started."""
     waited: Seconds = 0.0
-    """Seconds spent waiting for the next step: since the last one, the end of a pause, or its own start."""
+    """Seconds spent waiting for the next step: since the last one, the end of a pause, or its own start.
+
+    A wait that is over, as for an evaluation or a worker, is left out. It is 0 during a pause.
+    """
+    since_phase: Seconds = 0.0
+    """Seconds for which it has been in its current phase, within the current step."""
     disk: Disk | None = None
     workers: Annotated[tuple[WorkerStatus, ...], Field(max_length=MAX_REPORTED_WORKERS)] = ()
     left_out: Count = 0
@@ -157,6 +174,8 @@ class TrainerReport(Message):
     """The trainers that must upgrade rollswarm to take part in steps."""
     names: Annotated[dict[UncheckedPeerId, Name], Field(max_length=MAX_REPORTED_WORKERS)] = {}
     """The last known names of the ledger's peers that `workers` does not name, as far as it leaves room."""
+    stopping: Name | None = None
+    """A `StopCause`, in the last reports of a trainer that is about to go offline."""
 
     @property
     def phase(self) -> Phase:
@@ -186,6 +205,12 @@ class LiveReports:
     """The trainers that refuse to report because too many peers are asking."""
     learners: Mapping[str, PolledLearner] = field(default_factory=dict)
     """In a share run, every learner that has ever answered."""
+    stops: Mapping[str, StopCause] = field(default_factory=dict)
+    """Why silent trainers stopped, for those that said so. The last to stop comes last."""
+    answered_at: Mapping[str, float] = field(default_factory=dict)
+    """The Unix time of each trainer's last answer."""
+    is_shut_out: bool = False
+    """Whether the run is private, and does not admit the key that asks for the reports."""
 
     @cached_property
     def workers(self) -> dict[str, dict[str, WorkerStatus]]:
@@ -240,6 +265,8 @@ class LiveReports:
 
     def is_reachable(self, trainer: str) -> bool | None:
         """Return whether this node or another trainer can reach `trainer`, or None if that is unknown."""
+        if trainer in self.stops:
+            return False
         if trainer in self.reports or trainer in self.busy or self.trainers_in_touch_with(trainer):
             return True
         return False if trainer in self.silent else None

@@ -128,6 +128,8 @@ class Status:
     name: str | None = None
     description: str | None = None
     """What the owner says of the run, as does `name`. Both may hold any character, so a view escapes them."""
+    stopped: str | None = None
+    """Why the folder's node is not running, if it recorded that and the run has not ended."""
 
     @classmethod
     def of(cls, run: Run) -> Self:

@@ -1,6 +1,8 @@
 """A run's headline metrics. They are read from the rollup, so a longer ledger takes no longer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from ..records import CommitKind
 from ..run.folder import Run
@@ -8,6 +10,8 @@ from ..run.rollup import MetricSums, Rollup, Span, covering_spans, merge_sums
 from ..run.state import ROLLED_BACK_TO
 
 RECENT_STEPS = 20
+INTERRUPTED_FACTOR = 3
+"""A step that takes this many times the median was held up, as by a wait for a worker."""
 _MAX_ROLLBACKS = 600
 
 
@@ -28,7 +32,7 @@ class Totals:
     reward: float | None
     """The mean training reward."""
     tokens_per_second: float | None
-    """The throughput over the last `RECENT_STEPS` steps."""
+    """The throughput over the `usual_steps` among the last `RECENT_STEPS`."""
     eval_source_metrics: dict[str, float] = field(default_factory=dict)
     """The `sources/` metrics of the step that `eval_reward` comes from."""
     has_episodes: bool = False
@@ -43,7 +47,7 @@ def read_totals(run: Run) -> Totals:
     whole_run = merge_sums(map(rollup.read_span, covering_spans(0, versions)))
     patch_count, patch_bytes, _ = whole_run.get("patch_bytes", (0, 0.0, 0))
     rollbacks = recent_rollbacks(run, _MAX_ROLLBACKS)
-    recent = rollup.read(Span(max(versions - RECENT_STEPS, 0), 1), RECENT_STEPS)
+    recent = {step: _metrics_of(rollup, step) for step in range(max(versions - RECENT_STEPS, 0), versions)}
     base = _latest_metrics(rollup, "eval_reward", 0, {})
     evaluated = _latest_metrics(rollup, "eval_reward", last_step, rollbacks)
     trained = _latest_metrics(rollup, "reward", last_step, rollbacks)
@@ -53,7 +57,7 @@ def read_totals(run: Run) -> Totals:
         base_eval_reward=base.get("eval_reward"),
         eval_reward=evaluated.get("eval_reward"),
         reward=trained.get("reward"),
-        tokens_per_second=tokens_per_second(merge_sums(recent)),
+        tokens_per_second=_usual_throughput(recent),
         eval_source_metrics={name: value for name, value in evaluated.items() if name.startswith("sources/")},
         has_episodes="episodes/count" in whole_run,
     )
@@ -92,6 +96,30 @@ def tokens_per_second(sums: MetricSums) -> float | None:
     _, tokens, _ = sums["tokens"]
     _, seconds, _ = sums["seconds"]
     return tokens / seconds if seconds > 1e-9 else None
+
+
+def usual_steps(steps: Mapping[int, Mapping[str, float]]) -> list[Mapping[str, float]]:
+    """Return the metrics of the steps that show the run's speed, leaving out those that were held up.
+
+    The run's first step includes the wait for workers to join, so it counts only if it mostly worked.
+    """
+    timed = [
+        metrics
+        for step, metrics in steps.items()
+        if metrics.get("seconds", 0) > 0
+        and (step > 1 or metrics.get("time/waiting_for_workers", 0) < metrics["seconds"] / 2)
+    ]
+    if not timed:
+        return []
+    longest = INTERRUPTED_FACTOR * median_low(metrics["seconds"] for metrics in timed)
+    return [metrics for metrics in timed if metrics["seconds"] <= longest]
+
+
+def _usual_throughput(steps: Mapping[int, Mapping[str, float]]) -> float | None:
+    counted = [metrics for metrics in usual_steps(steps) if "tokens" in metrics]
+    if not counted:
+        return None
+    return sum(metrics["tokens"] for metrics in counted) / sum(metrics["seconds"] for metrics in counted)
 
 
 def _latest_metrics(rollup: Rollup, name: str, step: int, rollbacks: dict[int, int]) -> dict[str, float]:

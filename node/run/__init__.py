@@ -13,6 +13,7 @@ Start with `manifest`, which defines a run, then `state` for the consensus rules
 | `ledger_mark` | detects a ledger file that was lost or restored from a copy |
 | `paxos_log` | stores a trainer's Paxos promises |
 | `folder` | a node's folder, and each run's files in it |
+| `stop_record` | why the folder's node last stopped |
 | `protocol` | the RPCs for manifests, commits, snapshots and orders |
 | `forks` | finds where a peer's ledger diverges from ours |
 | `snapshots` | records the versions that are kept whole |

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
@@ -25,6 +26,7 @@ from .ledger_mark import LedgerMark
 from .manifest import Manifest, open_manifest
 from .snapshots import Snapshot, SnapshotIndex
 from .state import RunState
+from .stop_record import StopCause, StopRecord, read_stop_record
 
 FORMAT = 1
 LOG_DISK = 9 * MIB
@@ -49,6 +51,17 @@ class NodeState(BaseModel):
     """How the node is connected, while it runs."""
     run_file: str | None = None
     """A hash of the settings, tasks and rewards that `train` last put into effect."""
+
+
+@dataclass(frozen=True)
+class NodeProcess:
+    """The process of a folder's node. Release 0.1.0 recorded neither its start nor its stop."""
+
+    is_running: bool
+    started_at: float | None = None
+    """The Unix time at which a running node started."""
+    stop: StopRecord | None = None
+    """Why a node that is not running stopped."""
 
 
 class Run:
@@ -122,6 +135,7 @@ class Folder:
         self.invite = path / "invite"
         self.metrics = path / "metrics.jsonl"
         self.log = path / "node.log"
+        self.stop_file = path / "stop.json"
         self.key = path / "node.key"
         self.owner_key = path / "owner.key"
         self._state_file = path / "node.json"
@@ -169,6 +183,15 @@ class Folder:
             except BlockingIOError:
                 return True
         return False
+
+    def read_process(self) -> NodeProcess:
+        """Return whether the folder's node is running, and else why it stopped."""
+        is_locked = self.is_running()
+        record = read_stop_record(self.stop_file)
+        # A command that gives an order to a stopped node holds the lock too.
+        if is_locked and (record is None or record.cause is StopCause.KILLED):
+            return NodeProcess(is_running=True, started_at=record.written_at if record else None)
+        return NodeProcess(is_running=False, stop=record)
 
     def size(self, beside: Path | None = None) -> int:
         """Return the bytes that the folder takes on disk, without `beside` and its local workers' folders.
@@ -242,6 +265,12 @@ class Folder:
                 self._raise_if_ledger_lost(path)
                 closer.pop_all()
         return run
+
+    def current_run_path(self) -> Path | None:
+        """Return the folder of the current run's files, or None if there is no such run."""
+        state = self.load_state()
+        name = state.chain or state.run
+        return None if name is None else self._run_path(bytes.fromhex(name))
 
     def note_lost_steps(self, run: Run) -> None:
         """Mark an empty ledger as behind, if the folder's other files show that the run had made steps."""

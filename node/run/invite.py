@@ -1,12 +1,13 @@
 """The invite: one shell-safe word that names a run and some peers through which to join it."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Self
 
 import base58
 from pydantic import Field
 
-from ...swarm.address import Address, Dialable
+from ...swarm.address import Address, Dialable, Scope
 from ...swarm.discovery.address_book import MAX_ADDRESSES
 from ...swarm.errors import BadMessage
 from ...swarm.wire import Hash, Message
@@ -55,6 +56,20 @@ class Invite(Message):
             raise NodeError("This invite is cut short or mistyped. Copy the whole word again.") from None
         except BadMessage as error:
             raise NodeError(f"This invite cannot be used: {error}.") from None
+
+
+def invite_scope_warning(addresses: Sequence[Address]) -> str:
+    """Return "" if an invite with these addresses works over the internet, or else a warning."""
+    widest = max((address.scope for address in addresses), default=Scope.PUBLIC)
+    if widest is Scope.PUBLIC:
+        return ""
+    if widest is not Scope.PRIVATE:
+        return "This invite works on one machine only. For others, train with --listen 4001."
+    return (
+        "This invite holds only private addresses, so it works within its owner's network only. To open "
+        "the run, the owner forwards the port and names it with --announce, or tries --upnp, or starts "
+        "`rollswarm join INVITE --role relay` on a public machine and names that with --peer."
+    )
 
 
 def _clean_pasted(text: str) -> str:

@@ -43,4 +43,5 @@ The path of one step:
 | `fork_check` | stops the trainer if a peer holds another history of the run |
 | `name_keeper` | records its peers' names, for dashboards that open later |
 | `reporter` | reports on this trainer and its workers to dashboards |
+| `step_wait` | times the wait for the next step, for those reports |
 """

@@ -178,7 +178,7 @@ class RolloutCollector:
         if self.is_verifying:
             return "collecting and verifying groups", Phase.COLLECTING
         if self.are_tools_busy:
-            return "running tools, environments or agents", Phase.WORKING
+            return "running tools, environments or agents", Phase.WAITING_FOR_EPISODES
         now = self._clock()
         workers = self.lease_table.active_workers(now)
         if not workers:

@@ -304,7 +304,7 @@ class OrderHandler:
             run.state.open_next_order(rollback.order)
             require_rollback(run, step)
             await VersionFetcher(self._node).fetch_version(start, step)
-            self._node.activity.doing(f"{doing}: making the patch", Phase.MAKING_PATCH)
+            self._node.activity.doing(f"{doing}: making the patch", Phase.HANDLING_ORDER)
             patch = await self._compute(self._versions.build_rollback_patch, start, step)
             policy_hash = run.ledger.commit_of(step).policy_hash
             await self._consensus.commit_with_status(f"{doing}: committing", Phase.COMMITTING, build)

@@ -6,8 +6,11 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 
+from cachetools import TTLCache
+
 from ...swarm.errors import RefusalCode, Refused, Unreachable
 from ...swarm.rate_limits import RateLimiter
+from ...swarm.timing import Notifier
 from ...swarm.wire import MIB
 from ..peer.ledger_sync import LedgerChange
 from ..peer.node import Node
@@ -19,9 +22,11 @@ from ..report.worker_speeds import WorkerSpeedFile
 from ..rollouts.reputation import Reputation
 from ..rollouts.throughput import TIMEOUT_FACTOR, UNTIMED_TIMEOUT, Throughput
 from ..run.protocol import ManifestRequest, Profile, require_run
+from ..run.stop_record import StopCause
 from .collector import RolloutCollector
 from .lease_server import WorkerRecord
 from .membership import Membership
+from .step_wait import StepWait
 
 CACHE_SECONDS = 1.0
 """How long one report is given to all who ask."""
@@ -35,6 +40,11 @@ BURST_SECONDS = 4.0
 """How many seconds' worth of those bytes may be sent at once."""
 MIN_OVERDUE_SECONDS = 10.0
 """No worker is reported as overdue sooner than this."""
+POLLER_SILENCE_SECONDS = 3.0
+"""A dashboard asks once a second, so after this long it has gone."""
+STOP_NOTICE_SECONDS = 2.5
+"""The longest that a stopping trainer stays for dashboards to hear why."""
+_MAX_POLLERS = 256
 _NEEDED_DISK_IN_VERSIONS = 7
 """A checkpoint takes six times a version's bytes, and a snapshot one."""
 
@@ -76,13 +86,30 @@ class Reporter:
         self._encoded = _EncodedReport(body=b"")
         self._last_step_at: float | None = None
         """When the last step was committed, if we saw that happen."""
-        self._waiting_since = clock()
+        self._wait = StepWait(clock())
+        self._stopping: StopCause | None = None
+        self._unaware_pollers = TTLCache[str, None](_MAX_POLLERS, POLLER_SILENCE_SECONDS)
+        """The peers that have lately got a report without `stopping`."""
+        self._poller_told = Notifier()
         node.ledger_sync.subscribe(self._on_ledger_change)
         node.ledger_sync.subscribe_to_followers(lambda peer: self._worker_activity.on_contact(peer, clock()))
 
     async def serve(self) -> None:
         """Answer requests for our report."""
         await self._node.handle(REPORT, self._send_report, self._admit)
+
+    async def announce_stop(self, cause: StopCause) -> None:
+        """Put `cause` into our report, and give the dashboards that poll us a moment to fetch it."""
+        async with self._building:
+            self._stopping = cause
+            self._built_at = -math.inf
+        await self._poller_told.until(lambda: not self._unaware_pollers, STOP_NOTICE_SECONDS)
+
+    async def time_phases(self) -> None:
+        """Keep track of how long each phase lasts, whether or not anyone asks. Runs until cancelled."""
+        while True:
+            self._wait.observe(self._node.activity.now.phase, self._clock())
+            await asyncio.sleep(CACHE_SECONDS / 2)
 
     async def post_notices(self) -> None:
         """Keep a file of what holds this trainer up, for `rollswarm status`. Runs until cancelled."""
@@ -134,6 +161,11 @@ class Reporter:
         is_limited = peer != state.owner and peer not in state.trainers
         if is_limited and not self._bytes_limiter.take("everyone", len(self._encoded.body)):
             raise Refused(RefusalCode.OVERLOADED)
+        if report.stopping is None:
+            self._unaware_pollers[peer] = None
+        else:
+            self._unaware_pollers.pop(peer, None)
+            self._poller_told.notify()
         return self._encoded
 
     def _on_ledger_change(self, change: LedgerChange) -> None:
@@ -142,24 +174,29 @@ class Reporter:
             # Steps that we read while catching up were made at some earlier time.
             self._last_step_at = self._clock() if self._run.state.step == before.step + 1 else None
         if self._run.state.step != before.step or before.paused or before.ended:
-            self._waiting_since = self._clock()
+            self._wait.restart(self._clock())
 
     def _build_report(self, connected: set[str], now: float) -> TrainerReport:
         membership = self._membership
         self._worker_activity.update_connections(connected, now)
         records = self._worker_activity.records
         workers = self._ranked_workers(records, connected)
+        phase = self._node.activity.now.phase
+        self._wait.observe(phase, now)
+        is_paused = self._run.state.paused
         return TrainerReport(
             profile=self._profile,
             step=self._run.state.step,
-            doing=self._node.activity.now.phase,
+            doing=phase,
             is_ready=membership.local.is_ready,
             leads=membership.heartbeat.leads is not None,
             has_quorum=membership.has_quorum,
             hears=membership.heartbeat.hears,
             outdated=tuple(membership.outdated),
             since_step=None if self._last_step_at is None else now - self._last_step_at,
-            waited=now - self._waiting_since,
+            waited=0.0 if is_paused else self._wait.seconds(now),
+            since_phase=0.0 if is_paused else self._wait.seconds_in_phase(now),
+            stopping=self._stopping,
             disk=self._disk_usage(),
             workers=tuple(
                 self._worker_status(worker, records.get(worker), now)

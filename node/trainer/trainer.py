@@ -20,6 +20,7 @@ from ..report.activity import Phase
 from ..run.protocol import Profile
 from ..run.releases import require_known_settings
 from ..run.state import RunState
+from ..run.stop_record import StopCause, StopRecord
 from ..training.commits import build_base_commit
 from ..training.context import TrainingContext
 from .actions import Action, TrainerState, next_action, why_waiting
@@ -125,6 +126,7 @@ class Trainer:
         await self._collector.lease_server.serve(node.network, fork_check.require_one_history)
         reporter = Reporter(node, self._membership, self._collector, self._profile, self._clock)
         await reporter.serve()
+        stop_cause = StopCause.ENDED
         worker_activity = self._collector.lease_server.worker_activity
         try:
             await supervise(
@@ -143,11 +145,16 @@ class Trainer:
                 fork_check.run(),
                 reporter.post_notices(),
                 reporter.post_worker_speeds(),
+                reporter.time_phases(),
                 keep_names(node, self._profile, worker_activity, self._membership),
             )
+        except BaseException as error:
+            stop_cause = StopRecord.of(error).cause
+            raise
         finally:
             self._pipeline.stop()
             self._context.close()
+            await reporter.announce_stop(stop_cause)
 
     async def _main(self, pending_orders: Sequence[PendingOrder], linger: float) -> None:
         node = self._node

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ..errors import TransientError
+from ..errors import EpisodesFailed, RewardsFailed
 from ..optim.loss_metrics import LossMetrics
 from ..optim.updater import UncommittedUpdate
-from ..records import Batch, Commit, CommitKind, Contribution, Group
+from ..records import FAILED_ENDINGS, Batch, Commit, CommitKind, Contribution, Group
 from ..report.activity import Activity
 from ..report.metrics import measure_step, with_commit_time
 from ..rollouts.curriculum import source_state_after
@@ -66,10 +66,13 @@ def train_commit_builder(
 def report_reward_failures(
     step: int, groups: Sequence[Group], diagnostics: RewardDiagnostics, activity: Activity
 ) -> None:
-    """Warn of rollouts that a reward function failed on. Raises TransientError if it scored none at all."""
+    """Warn of rollouts that a reward function failed on. Raises if it scored none at all."""
     failures = diagnostics.failures
-    if failures and all(rollout.reward is None for group in groups for rollout in group.rollouts):
-        raise TransientError(
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    if failures and all(rollout.reward is None for rollout in rollouts):
+        endings = (rollout.episode and rollout.episode.ending for rollout in rollouts)
+        error_class = EpisodesFailed if all(ending in FAILED_ENDINGS for ending in endings) else RewardsFailed
+        raise error_class(
             f"No rollout of step {step} could be scored: {failures[0]}. Fix it and start again."
         )
     for failure in failures:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from ..errors import TransientError
+from ..errors import RewardsFailed
 from ..policy.compute import TaskThread
 from ..report.activity import Activity, Phase
 from ..report.format import format_duration
@@ -34,7 +34,7 @@ async def rescore(
 ) -> list[ScoredGroup]:
     """Score again what an outage left unscored. It scores on `thread`, which is free between tries.
 
-    Raises TransientError if the reward stays down.
+    Raises RewardsFailed if the reward stays down.
     """
     retries = RewardRetries(context.suite, groups, steps_done, activity)
 
@@ -82,7 +82,7 @@ class RewardRetries:
     def next_delay(self) -> float | None:
         """Show what we wait for, and return the seconds until the next try, or None if there is to be none.
 
-        Raises TransientError once an outage has lasted for its timeout.
+        Raises RewardsFailed once an outage has lasted for its timeout.
         """
         outages = [outage for group in self.groups for outage in group.scores.outages.items()]
         if not outages:
@@ -95,7 +95,7 @@ class RewardRetries:
         if self._clock() - self._last_scored_at >= timeout:
             if kind is Outage.FLAKY:  # It scores other text, so this text is taken to be the cause.
                 return None
-            raise TransientError(
+            raise RewardsFailed(
                 f"A reward has been down for {_format_timeout(timeout)}: {cause}. "
                 "Fix it or its service, and start again. No step was made without its scores."
             )

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from kit.runs import recipe
-from rollswarm.node.monitor.alerts import assess_health, find_alerts
+from rollswarm.node.monitor.alerts import find_alerts
+from rollswarm.node.monitor.health import assess_health
 from rollswarm.node.monitor.moment import RunMoment, seconds_per_step, seconds_since_step
 from rollswarm.node.monitor.peers import build_peers
 from rollswarm.node.monitor.trainers import build_trainers

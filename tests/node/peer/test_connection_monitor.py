@@ -3,11 +3,12 @@ from types import SimpleNamespace
 import pytest
 
 from kit.nodes import eventually
-from rollswarm.node.peer.connection import Connection, invite_scope_warning
+from rollswarm.node.peer.connection import Connection
 from rollswarm.node.peer.connection_monitor import ConnectionMonitor, clock_advice
 from rollswarm.node.peer.connection_text import describe_connection
 from rollswarm.node.report.activity import Activity
 from rollswarm.node.run.folder import Folder
+from rollswarm.node.run.invite import invite_scope_warning
 from rollswarm.swarm.address import Address
 from rollswarm.swarm.discovery.discovery import HELLO, GreetingReply, Mode
 

@@ -1,9 +1,10 @@
 // The entry point: it lists the pages, and renders the one that the URL names.
 
-import { takeTokenFromUrl } from "./core/api.js";
+import { shareTokenWithTabs, takeTokenFromUrl } from "./core/api.js";
 import { patch, redraw, startRendering } from "./core/dom.js";
-import { Feed, polling, tick } from "./core/feed.js";
+import { polling, tick } from "./core/feed.js";
 import { currentRoute } from "./core/route.js";
+import { overviewFeed, readRun } from "./core/run.js";
 import { preferredTheme } from "./core/theme.js";
 import { learnersPage } from "./learners/page.js";
 import { overviewPage } from "./overview/page.js";
@@ -22,15 +23,12 @@ const PAGES = [
   { name: "trainers", title: "Trainers", view: trainersPage, mode: "joint" },
 ];
 
-const OVERVIEW_TIMEOUT_SECONDS = 8;
-
-const overviewFeed = new Feed(OVERVIEW_TIMEOUT_SECONDS);
 let shownPage;
 
 /** Renders the whole page. `body[data-ready]` names the page once its data and charts are all there. */
 function render() {
   polling.loading = 0;
-  const { data: run } = overviewFeed.read("overview", polling.ticks);
+  const run = readRun();
   const pages = pagesOf(run);
   const page = pages.find(({ name, alias }) => [name, alias].includes(currentRoute().page)) ?? pages[0];
   document.documentElement.dataset.theme = preferredTheme();
@@ -64,6 +62,7 @@ addEventListener("hashchange", () => {
   redraw();
 });
 document.addEventListener("visibilitychange", tick);
-setInterval(tick, 1000);
+new Worker(new URL("core/clock.js", import.meta.url)).onmessage = tick;
 takeTokenFromUrl();
+shareTokenWithTabs();
 startRendering(render);

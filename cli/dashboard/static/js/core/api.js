@@ -1,10 +1,15 @@
 // Requests to the JSON API, and the token that unlocks its private view.
 
+import { redraw } from "./dom.js";
 import { storedValue } from "./storage.js";
 
 const PRINTABLE_ASCII = /^[!-~]+$/;
 
 const token = storedValue("sessionStorage", "token");
+
+/** Tabs pass the token to each other, since storage that they share would keep it on disk. */
+const otherTabs = new BroadcastChannel("rollswarm.token");
+const TAB_ID = String(Math.random());
 
 /** Whether the last token turned out to be invalid, and how often the token has changed. */
 export const tokenState = { wasInvalid: false, changes: 0 };
@@ -14,6 +19,21 @@ function setToken(value) {
   token.set(value);
   tokenState.wasInvalid = value === null;
   tokenState.changes++;
+}
+
+/** Gives our token to tabs that ask for one, and asks for one if we have none, as when a link opened us. */
+export function shareTokenWithTabs() {
+  let isAsking = !token.get();
+  otherTabs.onmessage = ({ data }) => {
+    if (data === null) {
+      if (token.get()) otherTabs.postMessage(token.get());
+    } else if (isAsking && !token.get()) {
+      isAsking = false;
+      setToken(data);
+      redraw();
+    }
+  };
+  if (isAsking) otherTabs.postMessage(null);
 }
 
 /** Moves a `#token=…` from the URL into session storage, so that it stays out of history and shared links. */
@@ -35,7 +55,7 @@ class ApiError extends Error {
 /** Sends a request and returns the reply's text. A read with an invalid token is repeated without it. */
 async function request(path, options) {
   const sentToken = token.get();
-  const headers = { ...options.headers };
+  const headers = { ...options.headers, "X-Rollswarm-Tab": TAB_ID };
   if (sentToken) headers.Authorization = `Bearer ${sentToken}`;
   let response;
   let text;

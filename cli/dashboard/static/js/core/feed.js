@@ -4,13 +4,13 @@ import { getText, tokenState } from "./api.js";
 import { redraw } from "./dom.js";
 
 /** `ticks` rises each second while the tab is visible. `loading` counts the feeds that this render lacks. */
-export const polling = { ticks: 0, loading: 0 };
+export const polling = { ticks: 0, loading: 0, isNeededWhileHidden: false };
 
 const RETRY_TICKS = 3;
 
-/** Advances `polling.ticks` and renders again, unless the tab is hidden. */
+/** Advances `polling.ticks` and renders again, unless the tab is hidden and can catch up later. */
 export function tick() {
-  if (document.hidden) return;
+  if (document.hidden && !polling.isNeededWhileHidden) return;
   polling.ticks++;
   redraw();
 }
@@ -44,6 +44,11 @@ export class Feed {
     return { data: this.data, error: isLoading ? null : this.error, isLoading };
   }
 
+  /** Fetches `path` again at once. */
+  refresh(path) {
+    return this.#fetch(path, this.#lastRequestKey);
+  }
+
   /** Fetches `path`. The reply is ignored if a request for another path has begun meanwhile. */
   async #fetch(path, requestKey) {
     const request = { path };
@@ -71,9 +76,9 @@ export class Feed {
   }
 
   #onError(error, path) {
-    const isTransient = !error.status || error.status === 429 || error.status >= 500;
+    const isTransient = !error.status || [410, 429].includes(error.status) || error.status >= 500;
     if (isTransient) this.#retryAtTick = polling.ticks + RETRY_TICKS;
-    if (path !== this.#path || error.status === 403) {
+    if (path !== this.#path || [403, 410].includes(error.status)) {
       this.data = null;
       this.#text = null;
     }

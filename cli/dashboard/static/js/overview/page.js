@@ -1,12 +1,13 @@
 // The Overview page: the run's health and controls, its alerts, its headline metrics, its compute, and charts.
 
 import { h } from "../core/dom.js";
-import { Feed } from "../core/feed.js";
-import { formatCount, formatPercent, shortId } from "../core/format.js";
+import { formatCount, formatPercent, pluralize, shortId } from "../core/format.js";
 import { pageUrl } from "../core/route.js";
+import { readSeries } from "../core/run.js";
 import { confirmOrder, noControlsNote, orderButton } from "../parts/orders.js";
 import { defineStyles, HEALTH, statusIcon } from "../parts/status.js";
-import { button, icon, meter, withFormValues, withInlineCode } from "../parts/widgets.js";
+import { button, icon, meter, textBlock, withFormValues, withInlineCode } from "../parts/widgets.js";
+import { aboutCard, inviteCard } from "./about.js";
 import { chartsSection } from "./charts.js";
 import { computeSection } from "./compute.js";
 import { sourcesCard } from "./sources.js";
@@ -18,17 +19,22 @@ const SEVERITIES = defineStyles([
 ]);
 const MAX_ALERTS_UNFOLDED = 4;
 
-const seriesFeed = new Feed();
-
-/** The Overview page. */
-export const overviewPage = (run) => [
-  healthSection(run),
-  run.alerts.length > 0 && alertsSection(run.alerts),
-  metricTiles(run),
-  run.compute.step_seconds > 0 && computeSection(run.compute),
-  run.sources.length > 0 && sourcesCard(run.sources),
-  chartsSection(seriesFeed.read("series", run.height), run),
-];
+/** The Overview page. The invite comes first while the run has no worker. */
+export function overviewPage(run) {
+  const invite = run.invite && !run.finished && inviteCard(run.invite);
+  const needsWorker = run.workers === 0;
+  return [
+    healthSection(run),
+    run.alerts.length > 0 && alertsSection(run.alerts),
+    needsWorker && invite,
+    metricTiles(run),
+    run.compute.step_seconds > 0 && computeSection(run.compute),
+    run.sources.length > 0 && sourcesCard(run.sources),
+    chartsSection(readSeries(run), run),
+    (run.name || run.description) && aboutCard(run),
+    !needsWorker && invite,
+  ];
+}
 
 function healthSection(run) {
   const style = HEALTH.of(run.health.state);
@@ -57,24 +63,37 @@ function rollbackForm(run) {
   const range = { min: 0, max: run.step - 1, required: true };
   return h(
     "form.rollback",
-    { onsubmit: withFormValues(({ step }) => confirmRollback(Number(step))) },
+    { onsubmit: withFormValues(({ step }) => confirmRollback(Number(step), run)) },
     h("input", { name: "step", type: "number", "aria-label": "Step", placeholder: "Step", ...range }),
     button("", { type: "submit", "aria-haspopup": "dialog" }, icon("back"), "Roll back"),
   );
 }
 
-function confirmRollback(step) {
+function confirmRollback(step, run) {
   const target = step ? `step ${formatCount(step)}` : "the base model";
   confirmOrder({
     title: `Roll back to ${target}?`,
     body: [
       h("p", `The trainers make a new version with the weights of ${target} and a fresh optimizer.`),
       h("p", "Every worker moves to it. What was learned since is set aside, but the history stays."),
+      !run.finished && stepsLeftNote(run),
     ],
     verb: "Roll back",
     isDangerous: true,
     makeOrder: () => ({ kind: "rollback", step }),
   });
+}
+
+/** Says how much training would follow a rollback, which itself counts as a step. */
+function stepsLeftNote(run) {
+  const left = run.steps - run.step - 1;
+  if (left > 0) return h("p", `A rollback counts as a step, so ${pluralize(left, "step")} will be left to train.`);
+  const warning = [
+    h("strong", "This ends the run. "),
+    `A rollback counts as a step, and leaves none of the run's ${formatCount(run.steps)}. `,
+    "To train on from those weights, raise training.steps.",
+  ];
+  return h("div.notice", { "data-tone": "warn" }, h("p", warning));
 }
 
 function alertsSection(alerts) {
@@ -89,13 +108,13 @@ function alertsSection(alerts) {
   );
 }
 
-function alertItem({ kind, severity, text, remedy, peer }) {
+function alertItem({ kind, severity, text, remedy, peer, error }) {
   const style = SEVERITIES.of(severity);
   return h(
     "li.notice",
     { key: `${kind} ${peer}`, "data-alert": kind, "data-tone": style.tone },
     h("span.badge", statusIcon(style), style.label),
-    h("div", h("strong", text), h("p", withInlineCode(remedy))),
+    h("div", h("strong", text), error && textBlock(error), h("p", withInlineCode(remedy))),
     peer && h("a", { href: pageUrl("peers", { peer }) }, `See ${shortId(peer)}`),
   );
 }

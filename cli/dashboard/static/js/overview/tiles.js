@@ -17,7 +17,7 @@ export function metricTiles(run) {
   const formatStep = (step) => formatCount(Math.max(0, step));
   const rewardLabel = run.sharing ? "Own reward" : "Training reward";
   const tiles = [
-    tile("step", "Step", run.step, formatStep, `of ${formatCount(run.steps)}`),
+    tile("step", "Step", run.step, formatStep, stepNote(run)),
     tile("since", "Last step", run.seconds_since_step, formatDuration, lastStepNote(run)),
     tile("reward", rewardLabel, run.reward, formatScore, "mean of the last step"),
     tile("eval_reward", "Held-out reward", run.eval_reward, formatScore, heldOutNote(run)),
@@ -81,6 +81,10 @@ const tile = (name, label, value, format, note) =>
     h("dd.metric", format(value)),
     h("dd.note", note),
   );
+
+/** A rollback counts as a step, and so can take a run beyond its last. */
+const stepNote = ({ step, steps }) =>
+  step > steps ? `${formatCount(steps)} were planned` : `of ${formatCount(steps)}`;
 
 function lastStepNote(run) {
   if (run.seconds_since_step !== null) return "ago";

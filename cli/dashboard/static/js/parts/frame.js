@@ -7,22 +7,26 @@ import { pageUrl } from "../core/route.js";
 import { otherTheme, toggleTheme } from "../core/theme.js";
 import { orderOverlays } from "./orders.js";
 import { HEALTH, statusBadge } from "./status.js";
-import { button, iconButton, loadingState, tag, untrustedText } from "./widgets.js";
+import { button, emptyState, iconButton, loadingState, tag, untrustedText } from "./widgets.js";
 
-const DISCONNECTED = { state: "unknown", sentence: "This page has lost its connection to the dashboard." };
+const DISCONNECTED = "This page has lost its connection to the dashboard.";
+const NODE_GONE = "The node that serves this page does not answer: it was killed, hangs, or is out of reach.";
 const SHORT_HASH_LENGTH = 12;
 
 /** The whole body of the document, with `page` in it. A page's view is called with the API's overview. */
 export function pageFrame(pages, page, overviewFeed) {
-  const isDisconnected = Boolean(overviewFeed.data && overviewFeed.error);
-  const run = isDisconnected ? { ...overviewFeed.data, health: DISCONNECTED } : overviewFeed.data;
-  const content = run ? page.view(run) : loadingState(overviewFeed, "the run");
+  const { data, error } = overviewFeed;
+  const isClosing = Boolean(data?.viewer.is_closing);
+  const isDisconnected = Boolean(data && error) && !isClosing;
+  const run = isDisconnected ? asDisconnected(data, error) : data;
+  const content = run ? page.view(run) : withoutRun(overviewFeed);
   return [
     button(".skip", { onclick: () => document.querySelector("main").focus() }, "Skip to the content"),
     h("header.top", h("div.bar", brand(run), navigation(pages, page), runState(run))),
     h(
       "div.notices",
       { role: "alert" },
+      isClosing && closedNotice(run.viewer),
       isDisconnected && disconnectedNotice(overviewFeed),
       tokenState.wasInvalid && invalidTokenNotice(),
     ),
@@ -32,12 +36,43 @@ export function pageFrame(pages, page, overviewFeed) {
   ];
 }
 
+/** The last overview, without what it said of the present. */
+function asDisconnected(run, error) {
+  const sentence = run.viewer.ends_with_node && !error.status ? NODE_GONE : DISCONNECTED;
+  return {
+    ...run,
+    health: { state: "unknown", sentence },
+    alerts: [],
+    viewer: { ...run.viewer, can_control: false },
+    workers: null,
+    seconds_left: null,
+    seconds_since_step: null,
+  };
+}
+
+function withoutRun(overviewFeed) {
+  if (!overviewFeed.error || overviewFeed.error.status) return loadingState(overviewFeed, "the run");
+  return emptyState("The dashboard does not answer", "The terminal that started it says why it stopped.");
+}
+
+const reopenCommand = (viewer) => h("code", viewer.reopen_command ?? "rollswarm dashboard DIR");
+
+/** The notice that the dashboard has ended with its node. A temporary folder cannot be shown again. */
+function closedNotice(viewer) {
+  const canReopen = viewer.is_public || viewer.reopen_command;
+  const text = [
+    h("strong", "This dashboard has stopped with its node. "),
+    canReopen ? ["To go on browsing the run: ", reopenCommand(viewer)] : "Its folder was a temporary one.",
+  ];
+  return h("div.notice", { "data-notice": "closed", "data-tone": "quiet" }, h("p", text));
+}
+
 const brand = (run) =>
   h(
     "div.brand",
     h("img", { src: "static/icon.svg", alt: "", width: 26, height: 26 }),
     h("strong", "rollswarm"),
-    run && h("span.model", { title: run.model }, untrustedText(run.model)),
+    run && h("span.model", { title: run.model }, untrustedText(run.name ?? run.model)),
   );
 
 function navigation(pages, current) {
@@ -56,11 +91,15 @@ const runState = (run) =>
     iconButton(otherTheme(), `Use the ${otherTheme()} theme`, toggleTheme),
   );
 
-function disconnectedNotice({ error, receivedAt }) {
+function disconnectedNotice({ data: { viewer }, error, receivedAt }) {
   // A screen reader should not announce the age again every second.
   const age = h("span", { "aria-live": "off" }, formatDuration((Date.now() - receivedAt) / 1000));
   const text = [h("strong", "Connection lost. "), error.message, " These numbers are ", age, " old."];
-  return h("div.notice", { "data-tone": "bad" }, h("p", text, " Trying again…"));
+  const remedy = viewer.ends_with_node
+    ? [" To see whether the node stopped, and why: ", reopenCommand(viewer)]
+    : " The run itself may be going on.";
+  const props = { "data-notice": "disconnected", "data-tone": "bad" };
+  return h("div.notice", props, h("p", text, " Trying again…", !error.status && remedy));
 }
 
 function invalidTokenNotice() {

@@ -2,25 +2,25 @@
 
 import { postJson } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
-import { tick } from "../core/feed.js";
+import { refreshRun } from "../core/run.js";
 import { button, iconButton, withFormValues, withInlineCode } from "./widgets.js";
 
 const WAITING = "Waiting for the trainers to commit the order…";
 const UNANSWERED = "The order may still have been committed, so check before you repeat it.";
-const TOAST_SECONDS = 8;
+const TOAST_SECONDS = { good: 8, bad: 20 };
 
 /** The confirmation that the dialog shows, or null if it is closed. */
 let openConfirmation = null;
 let toast = null;
 let isPending = false;
 
-/** Shows a toast of `{ text, tone }`, or hides it for null. Good news goes away by itself. */
+/** Shows a toast of `{ text, tone }`, or hides it for null. An outcome goes away by itself. */
 function showToast(next) {
   toast = next;
-  if (next?.tone === "good") {
+  if (TOAST_SECONDS[next?.tone]) {
     setTimeout(() => {
       if (toast === next) showToast(null);
-    }, 1000 * TOAST_SECONDS);
+    }, 1000 * TOAST_SECONDS[next.tone]);
   }
   redraw();
 }
@@ -41,13 +41,20 @@ async function sendOrder(order, confirmation = null) {
     if (confirmation) confirmation.error = text;
     showToast(isDialogOpen() ? null : { text, tone: "bad" });
   }
+  await refreshRun(); // Until then, the buttons would offer the same order again.
   isPending = false;
-  tick();
+  redraw();
 }
+
+/** Makes a click handler ignore the second click of a double click, which may land on the next button. */
+const onFirstClick = (handle) => (event) => {
+  if (event.detail > 1) event.preventDefault();
+  else handle?.();
+};
 
 /** A button that sends an order at once. */
 export const orderButton = (order, ...content) =>
-  button("", { isDisabled: isPending, onclick: () => sendOrder(order) }, content);
+  button("", { isDisabled: isPending, onclick: onFirstClick(() => sendOrder(order)) }, content);
 
 /** Opens a dialog to confirm an order. `makeOrder` builds it from the values of any fields in `body`. */
 export function confirmOrder({ title, body, verb, makeOrder, isDangerous = false }) {
@@ -57,7 +64,7 @@ export function confirmOrder({ title, body, verb, makeOrder, isDangerous = false
 
 /** A button that calls `confirmOrder`. */
 export function confirmOrderButton(confirmation, ...content) {
-  const onclick = () => confirmOrder(confirmation);
+  const onclick = onFirstClick(() => confirmOrder(confirmation));
   return button("", { isDisabled: isPending, onclick, "aria-haspopup": "dialog" }, content);
 }
 
@@ -65,6 +72,7 @@ const closeDialog = () => document.querySelector("dialog")?.close();
 
 function confirmationDialog(confirmation) {
   const { title, body, verb, makeOrder, isDangerous, error } = confirmation;
+  const submitProps = { type: "submit", isDisabled: isPending, onclick: onFirstClick() };
   const onclose = () => {
     openConfirmation = null;
     redraw();
@@ -80,8 +88,8 @@ function confirmationDialog(confirmation) {
       h("p.outcome", { role: "status", "data-tone": error && "bad" }, isPending ? WAITING : error),
       h(
         "div.actions",
-        button("", { onclick: closeDialog }, isPending ? "Close" : "Cancel"),
-        button(isDangerous ? ".danger" : ".primary", { type: "submit", isDisabled: isPending }, verb),
+        button("", { onclick: onFirstClick(closeDialog) }, isPending ? "Close" : "Cancel"),
+        button(isDangerous ? ".danger" : ".primary", submitProps, verb),
       ),
     ),
   );

@@ -57,7 +57,8 @@ export const HEALTH = defineStyles([
   ["starting", "ring", "accent"],
   ["paused", "bars", "accent"],
   ["finished", "tick", "good"],
-  ["stopped", "box", "quiet"],
+  ["stopped", "box", "bad"],
+  ["unknown", "dash", "bad", null, "No answer"],
   ["troubled", "triangle", "warn"],
   ["stalled", "cross", "bad"],
 ]);

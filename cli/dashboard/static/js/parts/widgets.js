@@ -69,6 +69,7 @@ export const emptyState = (title, hint) => h("div.empty", h("strong", title), hi
 /** What is shown until a feed has data: a loading message, or its error. */
 export function loadingState({ error }, what) {
   if (error?.status === 403) return emptyState("Not in the public view", error.message);
+  if (error?.status === 410) return emptyState("No run", error.message);
   if (error?.status === 503) return emptyState(`Waiting for ${what}`, error.message);
   if (error) return emptyState(`Could not load ${what}`, error.message);
   return h("div.empty.loading", { role: "status" }, `Loading ${what}…`);

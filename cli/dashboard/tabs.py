@@ -1,0 +1,37 @@
+"""The browser tabs that poll a dashboard, so that one which ends with its node can let them see the end."""
+
+import asyncio
+from contextlib import suppress
+
+from cachetools import TTLCache
+
+TAB_HEADER = "x-rollswarm-tab"
+CLOSING_TIMEOUT = 8.0
+"""The longest that a dashboard stays for its tabs."""
+_MAX_TABS = 64
+_SILENCE_SECONDS = 5.0
+"""A tab polls each second, so after this long it has been closed."""
+_POLLS_TO_FINISH = 2
+"""A tab learns of the end from its first poll, and has asked for the last charts before its second."""
+_RECHECK_SECONDS = 0.05
+
+
+class OpenTabs:
+    """The tabs that have asked for the overview lately. Use it from the event loop alone."""
+
+    def __init__(self) -> None:
+        self._polls = TTLCache[str, int](_MAX_TABS, _SILENCE_SECONDS)
+        """Each tab's number of polls since closing began."""
+        self._is_closing = False
+
+    def record_poll(self, tab: str) -> None:
+        """Note that a tab has asked for the overview."""
+        self._polls[tab] = self._polls.get(tab, 0) + self._is_closing
+
+    async def wait_until_current(self) -> None:
+        """Wait until every tab has fetched the run as it is now, for `CLOSING_TIMEOUT` at most."""
+        self._is_closing = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CLOSING_TIMEOUT):
+                while any(polls < _POLLS_TO_FINISH for _, polls in self._polls.items()):
+                    await asyncio.sleep(_RECHECK_SECONDS)
