@@ -170,7 +170,7 @@ class PeerClassifier:
             return Condition.WORKING, "It answers, and has steps left to take."
         if live_reports.me:
             return Condition.UNKNOWN, "It has not been polled yet."
-        return Condition.UNKNOWN, "This node is not running."
+        return Condition.UNKNOWN, "This dashboard is not connected to the trainers."
 
     def _classify_trainer(self, peer: PeerStatus) -> Diagnosis:
         live_reports = self._live_reports

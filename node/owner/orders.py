@@ -263,8 +263,9 @@ def rollback_warning(state: RunState) -> str | None:
     if state.ended or state.step + 1 < steps:
         return None
     return (
-        f"A rollback counts as a step, and leaves none of the run's {steps}, so the run ends with the restored "
-        f"weights. To train on from them, raise training.steps above {state.step + 1} and start `train` again."
+        f"A rollback counts as a step, and leaves none of the run's {steps}, so the run ends with the "
+        f"restored weights. To train on from them, raise training.steps above {state.step + 1}, and start "
+        "`train` again."
     )
 
 

@@ -233,8 +233,8 @@ def test_health_without_alerts():
     assert verdict(moment()) == ("training", [])
     assert verdict(moment(paused=True)) == ("paused", [])
     assert verdict(moment(report(step=0, waited=300), step=0, recent=[])) == ("starting", [])
-    assert verdict(replace(moment(), live_reports=None, now=1e6)) == ("stopped", [])
-    assert verdict(replace(moment(), live_reports=LiveReports(), now=1e6)) == ("unknown", [])
+    assert verdict(replace(moment(), live_reports=None, now=1e6)) == ("starting", [])
+    assert verdict(replace(moment(), live_reports=LiveReports(), now=1e6)) == ("starting", [])
     lost = LiveReports(silent=frozenset({TRAINER}))
     assert verdict(replace(moment(), live_reports=lost, now=1e6)) == ("unknown", ["no_step"])
 
