@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from statistics import median_low
+from statistics import fmean
 
 from ..recipe import Recipe
 from ..records import Commit, CommitKind
@@ -16,7 +16,7 @@ from ..report.activity import Phase
 from ..report.compute_use import ComputeUse, WorkerSupply, assess_compute
 from ..report.live import LiveReports, TrainerReport
 from ..report.status import PeerStatus, Status
-from ..report.totals import usual_steps
+from ..report.totals import longest_usual, usual_steps
 from ..run.folder import NodeProcess
 from ..run.ledger import Ledger
 from ..run.stop_record import StopCause
@@ -161,7 +161,7 @@ def compute_use(moment: RunMoment) -> ComputeUse:
 
 
 def seconds_per_step(moment: RunMoment) -> float | None:
-    """Return the median time between recent steps, or else their median duration, if either is known."""
+    """Return the mean time between recent steps, or else their mean duration, without any held up."""
     steps = recent_steps(moment)
     intervals = [
         later.metrics["committed_at"] - earlier.metrics["committed_at"]
@@ -172,11 +172,12 @@ def seconds_per_step(moment: RunMoment) -> float | None:
         and "committed_at" in later.metrics
     ]
     if positive := [seconds for seconds in intervals if seconds > 0]:
-        return median_low(positive)
+        longest = longest_usual(positive)
+        return fmean(seconds for seconds in positive if seconds <= longest)
     durations = [
         metrics["seconds"] for metrics in usual_steps({commit.step: commit.metrics for commit in steps})
     ]
-    return median_low(durations) if durations else None
+    return fmean(durations) if durations else None
 
 
 def seconds_since_step(moment: RunMoment) -> float | None:

@@ -1,8 +1,8 @@
 """A run's headline metrics. They are read from the rollup, so a longer ledger takes no longer."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median_low
 
 from ..records import CommitKind
 from ..run.folder import Run
@@ -10,8 +10,7 @@ from ..run.rollup import MetricSums, Rollup, Span, covering_spans, merge_sums
 from ..run.state import ROLLED_BACK_TO
 
 RECENT_STEPS = 20
-INTERRUPTED_FACTOR = 3
-"""A step that takes this many times the median was held up, as by a wait for a worker."""
+HELD_UP_FACTOR = 3
 _MAX_ROLLBACKS = 600
 
 
@@ -98,6 +97,15 @@ def tokens_per_second(sums: MetricSums) -> float | None:
     return tokens / seconds if seconds > 1e-9 else None
 
 
+def longest_usual(durations: Sequence[float]) -> float:
+    """Return the duration beyond which a step counts as held up, as by a wait for a worker.
+
+    At most a tenth of the steps can be, or else one. More frequent waits are part of the run's pace.
+    """
+    rare = max(len(durations) // 10, 1)
+    return HELD_UP_FACTOR * max(sorted(durations)[:-rare], default=math.inf)
+
+
 def usual_steps(steps: Mapping[int, Mapping[str, float]]) -> list[Mapping[str, float]]:
     """Return the metrics of the steps that show the run's speed, leaving out those that were held up.
 
@@ -109,9 +117,7 @@ def usual_steps(steps: Mapping[int, Mapping[str, float]]) -> list[Mapping[str, f
         if metrics.get("seconds", 0) > 0
         and (step > 1 or metrics.get("time/waiting_for_workers", 0) < metrics["seconds"] / 2)
     ]
-    if not timed:
-        return []
-    longest = INTERRUPTED_FACTOR * median_low(metrics["seconds"] for metrics in timed)
+    longest = longest_usual([metrics["seconds"] for metrics in timed])
     return [metrics for metrics in timed if metrics["seconds"] <= longest]
 
 

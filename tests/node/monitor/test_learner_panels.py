@@ -10,7 +10,7 @@ from kit.nodes import eventually
 from kit.runs import recipe
 from rollswarm.node.monitor import pollers
 from rollswarm.node.monitor.learners import build_learners
-from rollswarm.node.monitor.moment import RunMoment
+from rollswarm.node.monitor.moment import RunMoment, WatchedNode
 from rollswarm.node.monitor.overview import build_overview
 from rollswarm.node.monitor.peers import build_peers
 from rollswarm.node.monitor.schema import Viewer
@@ -29,6 +29,7 @@ from rollswarm.node.report.live import (
 )
 from rollswarm.node.report.status import PeerStatus, Status
 from rollswarm.node.report.totals import Totals
+from rollswarm.node.run.folder import NodeProcess
 from rollswarm.node.run.protocol import Profile
 from rollswarm.swarm.errors import Unreachable
 from rollswarm.swarm.identity import Identity
@@ -89,7 +90,7 @@ def waiting(seconds, *, has_stepped=True, **changes):
     [
         ({}, "training", []),
         ({"silent": [ANN]}, "training", []),
-        ({"silent": [ME]}, "unknown", []),
+        ({"silent": [ME]}, "unknown", ["no_step"]),
         ({"step": 0, "recent": []}, "starting", []),
         ({"accept": "signed"}, "training", ["unverified"]),
         ({"accept": "signed", "finished": True, "free": 1}, "finished", ["unverified"]),
@@ -118,7 +119,8 @@ def test_the_overview_counts_own_and_shared_groups_apart_and_only_learners_at_wo
     found = build_overview(live, TOTALS, VIEWER)
     assert (found.sharing.learners, found.sharing.own_groups, found.sharing.shared_groups) == (2, 40, 20)
     assert "with 1 other learner," in found.health.sentence
-    assert verdict(replace(live, live_reports=None)) == ("stopped", [])
+    stopped = replace(live, live_reports=None, node=WatchedNode(ME, "learner", NodeProcess(is_running=False)))
+    assert verdict(stopped) == ("stopped", ["node_stopped"])
     assert (build_trainers(live, private=True).trainers, build_trainers(live, private=True).has_quorum) == (
         [],
         None,
