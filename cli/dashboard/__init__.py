@@ -24,5 +24,5 @@ and the page is described again whenever anything changes. Peers' text only ever
 | js/peers/, js/trainers/ | a joint run's peers, and its trainers |
 | js/learners/ | a share run's learners, and the groups that they exchange |
 | js/rollouts/ | training groups token by token, and held-out tasks |
-| css/ | colours and the frame (base), shared widgets (parts), each page's own styles (pages), and paper (print) |
+| css/ | the frame and colours (base), shared widgets (parts), each page's own (pages), and paper (print) |
 """

@@ -140,8 +140,9 @@ class RunView:
             is_closing=host is not None and host.has_stopped,
             reopen_command=self._reopen_command() if private and host and host.keeps_folder else None,
         )
+        key = (Overview, private, why_not, host)
         return self._cached_panel(
-            viewer, lambda moment, totals: build_overview(moment, totals, viewer, self._read_invite())
+            key, lambda moment, totals: build_overview(moment, totals, viewer, self._read_invite())
         )
 
     def series(self) -> Series:
