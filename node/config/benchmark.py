@@ -7,7 +7,15 @@ from typing import Any
 from ..errors import NodeError
 from .paths import locate
 from .run_config import RunConfig
-from .settings import GIVEN_PREFIX, CommonTaskSettings, Settings, SourceSettings, TaskSettings, read_tables
+from .settings import (
+    GIVEN_PREFIX,
+    CommonTaskSettings,
+    Settings,
+    SourceSettings,
+    TaskSettings,
+    read_tables,
+    with_agent_limits,
+)
 
 _GIVEN_BENCHMARK = f"{GIVEN_PREFIX}benchmark"
 
@@ -78,13 +86,12 @@ def _find_source(config: RunConfig, name: str) -> tuple[SourceSettings, dict[str
     settings = config.settings
     sources = list(settings.tasks.sources_by_name.values())
     for source in sources:
-        options = None
+        is_held_out = source.held_out is not None and _anchored(source.held_out, config.folder) == name
         if _anchored(source.source, config.folder) == name:
             options = {key: value for key, value in source.source_options.items() if key != "split"}
-        if source.held_out and _anchored(source.held_out, config.folder) == name:
-            options = (options or {}) | _held_out_options(source)
-        if options is not None:
-            return source, options
+            return source, options | (_held_out_options(source) if is_held_out else {})
+        if is_held_out:  # As in training, it does not get the levels of another source.
+            return source.model_copy(update={"difficulty": None}), _held_out_options(source)
     if not settings.tasks.mix:
         return sources[0].model_copy(update={"difficulty": None}), {}
     if any(reward.sources for reward in settings.rewards):
@@ -119,4 +126,4 @@ def _with_only_source(
         if reward.applies_to(source.name)
     )
     settings = config.settings.model_copy(update={"tasks": task_settings, "rewards": rewards})
-    return BenchmarkConfig(config, settings, tasks)
+    return BenchmarkConfig(config, with_agent_limits(settings), tasks)

@@ -480,13 +480,19 @@ def _build_settings(plain_tables: dict[str, Any]) -> Settings:
     """Validate tables of JSON's types, and apply the defaults that depend on other settings."""
     # Through JSON, strict validation accepts tables for sections yet refuses "8" or true for 8.
     settings = Settings.model_validate_json(json.dumps(plain_tables), strict=True, extra="forbid")
-    if any(source.has_agent for source in settings.tasks.sources_by_name.values()):
-        limits = AGENT_LIMITS | settings.episodes.model_dump(exclude_unset=True)
-        settings = settings.model_copy(update={"episodes": Episodes(**limits)})
+    settings = with_agent_limits(settings)
     if settings.lora and "learning_rate" not in settings.training.model_fields_set:
         training = settings.training.model_copy(update={"learning_rate": LORA_LEARNING_RATE})
         return settings.model_copy(update={"training": training})
     return settings
+
+
+def with_agent_limits(settings: Settings) -> Settings:
+    """Return `settings` with `AGENT_LIMITS` for the limits that it leaves unset, if a source has an agent."""
+    if not any(source.has_agent for source in settings.tasks.sources_by_name.values()):
+        return settings
+    limits = AGENT_LIMITS | settings.episodes.model_dump(exclude_unset=True)
+    return settings.model_copy(update={"episodes": Episodes(**limits)})
 
 
 def _find_share_conflict(settings: Settings, share: Share) -> str | None:

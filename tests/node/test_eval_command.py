@@ -192,6 +192,17 @@ def test_a_benchmark_gets_the_options_and_rewards_of_the_source_that_names_it(tm
     assert benchmark(run, "other.jsonl")[1:] == ({}, "Common", ["builtin:number"])
 
 
+def test_a_benchmark_has_the_levels_and_the_episode_limits_that_it_would_have_in_a_run():
+    def config(**tasks):
+        return RunConfig(model="m", tasks=tasks, rewards="builtin:number", episodes={"timeout": 5})
+
+    run = config(source="gym:leg_counting", held_out="gym:chain_sum", difficulty=[1, 3])
+    assert evaluation_config(run, "gym:leg_counting").settings.tasks.difficulty == (1, 3)
+    assert evaluation_config(run, "gym:chain_sum").settings.tasks.difficulty is None
+    limits = evaluation_config(run, "verifiers:wordle").settings.episodes
+    assert limits == config(source="verifiers:wordle").settings.episodes != run.settings.episodes
+
+
 def test_mistakes_are_named_and_no_file_is_overwritten(runs, tmp_path):
     folder, _ = runs
     taken = write_jsonl(tmp_path / "taken.jsonl", ["kept"])
