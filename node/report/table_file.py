@@ -85,7 +85,7 @@ def _write_jsonl(path: Path, rows: Iterable[Row]) -> int:
 
 
 def _write_parquet(path: Path, rows: Iterable[Row]) -> int:
-    """Write the rows in two passes, since the schema comes first and any row may add to it.
+    """Write the rows by way of a temporary file, since the schema comes first and any row may add to it.
 
     A column whose values have no type in common is written as JSON text.
     """
@@ -100,15 +100,23 @@ def _write_parquet(path: Path, rows: Iterable[Row]) -> int:
                 types[name] = _widen_type(types.get(name, pa.null()), [row.get(name) for row in chunk])
             pickle.dump(chunk, spool)
             chunk_sizes.append(len(chunk))
+
+        def read_chunks() -> Iterator[list[Row]]:
+            spool.seek(0)
+            return (pickle.load(spool) for _ in chunk_sizes)
+
         text_columns = {name for name, kind in types.items() if kind is None or _has_empty_struct(kind)}
+        for chunk in read_chunks():
+            for name in types.keys() - text_columns:
+                if not _can_hold(types[name], [row.get(name) for row in chunk]):
+                    text_columns.add(name)
         schema = pa.schema(
             [(name, pa.string() if name in text_columns else kind) for name, kind in types.items()]
         )
-        spool.seek(0)
         with pq.ParquetWriter(path, schema, compression="zstd") as writer:
-            for _ in chunk_sizes:
-                chunk = [_with_json_text(row, text_columns) for row in pickle.load(spool)]
-                writer.write_table(pa.Table.from_pylist(chunk, schema))
+            for chunk in read_chunks():
+                converted = [_with_json_text(row, text_columns) for row in chunk]
+                writer.write_table(pa.Table.from_pylist(converted, schema))
     return sum(chunk_sizes)
 
 
@@ -138,6 +146,17 @@ def _widen_type(known: "pa.DataType | None", values: list[Any]) -> "pa.DataType 
         return pa.unify_schemas(schemas, promote_options="permissive").field("column").type
     except (pa.ArrowException, OverflowError):
         return None
+
+
+def _can_hold(kind: "pa.DataType | None", values: list[Any]) -> bool:
+    """Return whether a type holds these values. Widening to a float does not suit every integer."""
+    import pyarrow as pa
+
+    try:
+        pa.array(values, kind)
+    except pa.ArrowException:
+        return False
+    return True
 
 
 def _has_empty_struct(kind: "pa.DataType") -> bool:

@@ -47,6 +47,13 @@ def test_a_late_row_may_add_a_parquet_column_or_widen_its_type(tmp_path, monkeyp
     ]
 
 
+@pytest.mark.parametrize("row_group_bytes", [1, 1000])
+def test_an_integer_that_no_float_holds_makes_a_column_of_floats_text(tmp_path, monkeypatch, row_group_bytes):
+    monkeypatch.setattr(table_file, "ROW_GROUP_BYTES", row_group_bytes)
+    write_rows(tmp_path / "rows.parquet", [{"answer": 2**53 + 1}, {"answer": 0.5}])
+    assert read_rows(tmp_path / "rows.parquet") == [{"answer": "9007199254740993"}, {"answer": "0.5"}]
+
+
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
 def test_a_failure_among_the_rows_leaves_no_file(tmp_path, suffix):
     def rows():
