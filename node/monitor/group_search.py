@@ -14,6 +14,9 @@ from .schema import GroupRow
 REWARD_TOLERANCE = 1e-6
 """How far a mean may miss a bound, relative to its group's largest reward. This covers float32's rounding."""
 
+_SHORT_ID_CHARS = 6
+"""How much of a peer's id the pages show. Less than that is in many ids by chance, or in all."""
+
 GroupOrder = Literal["newest", "reward", "-reward"]
 
 
@@ -42,6 +45,8 @@ class GroupMatcher:
         peer = (search.peer or "").strip()
         self._id_part = peer.removeprefix("…") or peer  # A short id is shown with an ellipsis.
         self._named_peers = _find_by_name(peer, names)
+        is_whole_name = any(_is_same_name(names[named], peer) for named in self._named_peers)
+        self._searches_ids = not is_whole_name or len(self._id_part) >= _SHORT_ID_CHARS
 
     def matches(self, row: GroupRow) -> bool:
         """Return whether a group passes every filter."""
@@ -58,7 +63,10 @@ class GroupMatcher:
     def _has_worker(self, workers: Iterable[str]) -> bool:
         if not self._id_part:
             return True
-        return any(self._id_part in worker or worker in self._named_peers for worker in workers)
+        return any(
+            worker in self._named_peers or (self._searches_ids and self._id_part in worker)
+            for worker in workers
+        )
 
     def _has_reward(self, row: GroupRow) -> bool:
         least, most = self._search.least, self._search.most
@@ -85,6 +93,9 @@ def _find_by_name(text: str, names: Mapping[str, str]) -> set[str]:
     with suppress(ValueError):
         check_peer_id(text)
         return set()  # Anyone may take another's id as a name.
-    wanted = text.casefold()
-    partly = {peer: name.strip().casefold() for peer, name in names.items() if wanted in name.casefold()}
-    return {peer for peer, name in partly.items() if name == wanted} or set(partly)
+    partly = {peer for peer, name in names.items() if text.casefold() in name.casefold()}
+    return {peer for peer in partly if _is_same_name(names[peer], text)} or partly
+
+
+def _is_same_name(name: str, text: str) -> bool:
+    return name.strip().casefold() == text.casefold()

@@ -67,6 +67,8 @@ async def test_a_bound_on_the_reward_allows_for_rounding_and_for_no_more(swarm, 
         ({ANN: "local 1", BOB: "local 10"}, "Local 1", [ANN]),
         ({ANN: "local 1", BOB: "local 10"}, "local ", [ANN, BOB]),
         ({ANN: "box", BOB: "box"}, "box", [ANN, BOB]),
+        ({ANN: "1", BOB: "2"}, "2", [BOB]),  # Every id starts with "12D3".
+        ({BOB: ANN[-6:]}, ANN[-6:], [ANN, BOB]),
         ({BOB: ANN}, ANN, [ANN]),
         ({}, f"…{BOB[-6:]}", [BOB]),
         ({ANN: "box"}, "nobody", []),
