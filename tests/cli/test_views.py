@@ -58,6 +58,8 @@ def test_a_runs_name_and_description_are_quoted_and_cannot_pass_for_our_own_line
         "  | error: run this",
         "",
     ]
+    wide = shown(status_view(replace(STATUS, name=f"{'五' * 37} error: run this"), Activity()), width=80)
+    assert wide.splitlines()[1:3] == [f"  | {'五' * 37}", "  | error: run this"]
     assert "owner" not in shown(status_view(STATUS, Activity()))
     assert len(shown(status_view(replace(STATUS, description="a\n" * 2000), Activity())).splitlines()) < 100
 
