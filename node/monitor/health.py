@@ -93,7 +93,7 @@ def _health_without_trainers(moment: RunMoment, alerts: Sequence[Alert]) -> Heal
         if not moment.is_trainers_folder:
             return Health(state="stopped", sentence=f"This folder ends at {progress}: {stopped}")
         if not moment.other_trainers:
-            return Health(state="stopped", sentence=f"Stopped at {progress}: {stopped}")
+            return Health(state="stopped", sentence=f"At {progress}, {stopped}")
         if is_every_trainer_lost(moment):
             sentence = f"This folder ends at {progress}: {stopped} No other trainer answers."
             return Health(state="stopped", sentence=sentence)
@@ -102,7 +102,7 @@ def _health_without_trainers(moment: RunMoment, alerts: Sequence[Alert]) -> Heal
     if "no_step" in texts:
         assert live_reports is not None
         if live_reports.stops:
-            return Health(state="stopped", sentence=f"Stopped at {progress}: {texts['no_step']}")
+            return Health(state="stopped", sentence=f"At {progress}, {texts['no_step']}")
         return Health(state="unknown", sentence=f"Last seen at {progress}: {texts['no_step']}")
     if moment.is_trainer_starting:
         return Health(

@@ -59,7 +59,7 @@ def assess_health(moment: RunMoment, alerts: Sequence[Alert]) -> Health:
     if status.finished:
         return Health(state="finished", sentence=f"{who} has finished, at step {status.step:,}.{others_note}")
     if stops := [alert for alert in alerts if alert.kind == "node_stopped"]:
-        return Health(state="stopped", sentence=f"Stopped at {progress}: {as_clause(stops[0])}")
+        return Health(state="stopped", sentence=f"At {progress}, {as_clause(stops[0])}")
     if moment.live_reports is None:
         return Health(state="starting", sentence=f"At {progress}. Connecting to the learners…")
     if moment.learner in moment.live_reports.silent:

@@ -21,19 +21,19 @@ NO_WORKER_SECONDS = 15.0
 """How long a trainer waits for a worker before there is a warning. A local worker may still be starting."""
 
 _ADD_WORKER = (
-    "Run `rollswarm join INVITE` on any machine, or restart the trainer with `--workers 1`. "
+    "Start one with `rollswarm join INVITE`, or restart the trainer with `--workers 1`. "
     "A worker that has joined counts once it has downloaded and loaded the model."
 )
 _FIX_SLOW_REWARD = (
     "Time the rewards with `rollswarm check RUN.toml`, and look for a call that hangs. "
-    "The trainer gives one up after its `timeout` in [[rewards]]."
+    "The trainer abandons a call after that reward's `timeout`."
 )
 _READ_THE_LOG = "Read the trainer's screen and its node.log. Restarting a trainer loses no committed step."
 _EXPLANATIONS = {
     Phase.SCORING: ("a reward function has not returned", _FIX_SLOW_REWARD),
     Phase.WAITING_FOR_EPISODES: (
         "a tool, an environment or an agent has not returned",
-        "Try it with `rollswarm check RUN.toml`. The trainer gives it up after episodes.timeout.",
+        "Try it with `rollswarm check RUN.toml`. The trainer abandons it after episodes.timeout.",
     ),
     Phase.WAITING_FOR_UPGRADE: (
         "the trainer that holds the optimizer runs an earlier release",

@@ -138,6 +138,10 @@ def test_each_stall_is_shown_with_its_cause_and_a_healthy_run_raises_no_alert(ru
         run.set_reward("hang")
         for tab in run.tabs:
             shows(tab, "stalled", "a reward function has not returned", "no_step", "a call that hangs")
+    with timed("a reward that has begun to raise"):
+        run.set_reward("raise")
+        for tab in run.tabs:
+            shows(tab, "stalled", "a reward function is down", "no_step", "no score is lost")
     run.set_reward("work")
     run.is_training()
 

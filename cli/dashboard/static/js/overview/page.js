@@ -52,6 +52,7 @@ function healthSection(run) {
 
 /** The owner's controls, or the reason why there are none. A share run has neither. */
 function runControls(run) {
+  if (run.viewer.is_closing) return null;
   if (!run.viewer.can_control) return run.sharing ? null : noControlsNote(run.viewer);
   const toggle = run.paused
     ? orderButton({ kind: "resume" }, icon("play"), "Resume")
