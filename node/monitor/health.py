@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 
 from ..records import CommitKind
+from ..report.activity import Phase
 from ..report.format import format_duration, format_progress
 from ..run.state import ROLLED_BACK_TO
 from .moment import RunMoment, seconds_per_step
 from .peers import newly_credited_workers
 from .schema import Alert, Health
+from .stalls import MIN_STALL_SECONDS, longest_in
 from .stops import is_every_trainer_lost
+
+CANNOT_CONNECT = "This dashboard cannot connect to the swarm. Try rollswarm doctor, and start it again."
+_NEEDS_KEY = "The run is private, so to see its trainers, start the dashboard with an admitted --key."
 
 
 def assess_health(moment: RunMoment, alerts: Sequence[Alert]) -> Health:
@@ -34,6 +39,11 @@ def assess_health(moment: RunMoment, alerts: Sequence[Alert]) -> Health:
         return Health(state="training", sentence=sentence)
     workers = workers or len(newly_credited_workers(moment))
     with_workers = f"with {pluralize(workers, 'worker')}"
+    if not live_reports.workers_at_work and moment.is_worker_loading:
+        return Health(state="starting", sentence=f"At {progress}, waiting for a worker to load the model.")
+    if not moment.step and (scoring := longest_in(moment, Phase.SCORING)) > MIN_STALL_SECONDS:
+        sentence = f"Starting: the first step has waited {format_duration(scoring)} for a reward function."
+        return Health(state="starting", sentence=sentence)
     if not moment.step:
         stage = f"the first step is under way, {with_workers}" if workers else "no worker is ready yet"
         return Health(state="starting", sentence=f"Starting: {stage}.")
@@ -85,20 +95,24 @@ def _health_without_trainers(moment: RunMoment, alerts: Sequence[Alert]) -> Heal
         if moment.is_node_stopped:
             sentence = f"The other trainers have finished the run. This folder ends at {progress}."
         return Health(state="finished", sentence=sentence)
-    if live_reports is not None and live_reports.is_shut_out:
-        sentence = "The run is private. To see its trainers, start the dashboard with an admitted --key."
-        return Health(state="unknown", sentence=sentence)
+    is_shut_out = live_reports is not None and live_reports.is_shut_out
     if moment.is_node_stopped:
         stopped = texts["node_stopped"]
         if not moment.is_trainers_folder:
             return Health(state="stopped", sentence=f"This folder ends at {progress}: {stopped}")
         if not moment.other_trainers:
             return Health(state="stopped", sentence=f"At {progress}, {stopped}")
+        if is_shut_out:
+            return Health(state="stopped", sentence=f"This folder ends at {progress}: {stopped} {_NEEDS_KEY}")
         if is_every_trainer_lost(moment):
             sentence = f"This folder ends at {progress}: {stopped} No other trainer answers."
             return Health(state="stopped", sentence=sentence)
         sentence = f"This folder ends at {progress}: {stopped} Other trainers may be going on with the run."
         return Health(state="unknown", sentence=sentence)
+    if is_shut_out:
+        return Health(state="unknown", sentence=_NEEDS_KEY)
+    if moment.fails_to_connect:
+        return Health(state="unknown", sentence=f"At {progress}. {CANNOT_CONNECT}")
     if "no_step" in texts:
         assert live_reports is not None
         if live_reports.stops:

@@ -15,7 +15,7 @@ from .alerts import (
     count_discards,
     recent_credit,
 )
-from .health import as_clause, pluralize, step_rate_clause
+from .health import CANNOT_CONNECT, as_clause, pluralize, step_rate_clause
 from .moment import RunMoment, recent_steps, seconds_per_step
 from .peers import CHEATING_REASONS
 from .schema import Alert, Health
@@ -60,6 +60,8 @@ def assess_health(moment: RunMoment, alerts: Sequence[Alert]) -> Health:
         return Health(state="finished", sentence=f"{who} has finished, at step {status.step:,}.{others_note}")
     if stops := [alert for alert in alerts if alert.kind == "node_stopped"]:
         return Health(state="stopped", sentence=f"At {progress}, {as_clause(stops[0])}")
+    if moment.fails_to_connect:
+        return Health(state="unknown", sentence=f"At {progress}. {CANNOT_CONNECT}")
     if moment.live_reports is None:
         return Health(state="starting", sentence=f"At {progress}. Connecting to the learners…")
     if moment.learner in moment.live_reports.silent:

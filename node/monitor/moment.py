@@ -25,6 +25,8 @@ from .names import current_names
 RECENT_COMMITS = 32
 MAX_START_SECONDS = 900.0
 """How long a folder's trainer may take to load its model and give its first report."""
+MAX_CONNECT_SECONDS = 60.0
+"""How long a dashboard may take to connect to the swarm of a folder's running node."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class RunMoment:
     """The names in this node's `PeerNames`."""
     node: WatchedNode | None = None
     """None if the run is watched by its invite."""
+    unpolled_since: float | None = None
+    """While there are no `live_reports`: the Unix time since which that is so."""
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -74,6 +78,28 @@ class RunMoment:
     def trainer_reports(self) -> list[TrainerReport]:
         """The report of each trainer that answers."""
         return list(self.live_reports.reports.values()) if self.live_reports else []
+
+    @property
+    def active_reports(self) -> list[TrainerReport]:
+        """The reports of the trainers that can take part in a step, or all reports if none can."""
+        return [report for report in self.trainer_reports if report.is_ready] or self.trainer_reports
+
+    @property
+    def is_worker_loading(self) -> bool:
+        """Whether a worker that may work is connected to a trainer, and has not asked it for work yet."""
+        banned = {peer.id for peer in self.status.peers if peer.banned}
+        statuses = (status for report in self.trainer_reports for status in report.workers)
+        return any(
+            status.is_connected and not (status.is_ready or status.failing or status.id in banned)
+            for status in statuses
+        )
+
+    @property
+    def fails_to_connect(self) -> bool:
+        """Whether the folder's node has been running for long without our getting through to its swarm."""
+        if self.unpolled_since is None or self.node is None or self.is_trainer_starting:
+            return False
+        return self.now - max(self.unpolled_since, self.node.process.started_at or 0) > MAX_CONNECT_SECONDS
 
     @property
     def is_node_stopped(self) -> bool:
@@ -164,20 +190,25 @@ def seconds_per_step(moment: RunMoment) -> float | None:
     """Return the mean time between recent steps, or else their mean duration, without any held up."""
     steps = recent_steps(moment)
     intervals = [
-        later.metrics["committed_at"] - earlier.metrics["committed_at"]
+        (later.metrics["committed_at"] - earlier.metrics["committed_at"], _evaluation_seconds(later))
         for earlier, later in pairwise(steps)
         if later.height == earlier.height + 1  # A pause would have put an order between them.
         and later.members[:1] == earlier.members[:1]  # The same leader, and so the same clock.
         and "committed_at" in earlier.metrics
         and "committed_at" in later.metrics
     ]
-    if positive := [seconds for seconds in intervals if seconds > 0]:
-        longest = longest_usual(positive)
-        return fmean(seconds for seconds in positive if seconds <= longest)
+    if positive := [(seconds, evaluating) for seconds, evaluating in intervals if seconds > 0]:
+        # An evaluation is part of the run's pace, however rare and long it is.
+        longest = longest_usual([max(seconds - evaluating, 0) for seconds, evaluating in positive])
+        return fmean(seconds for seconds, evaluating in positive if seconds - evaluating <= longest)
     durations = [
         metrics["seconds"] for metrics in usual_steps({commit.step: commit.metrics for commit in steps})
     ]
     return fmean(durations) if durations else None
+
+
+def _evaluation_seconds(step: Commit) -> float:
+    return max(step.metrics.get("time/evaluating", 0), step.metrics.get("evaluation_wait", 0))
 
 
 def seconds_since_step(moment: RunMoment) -> float | None:
@@ -195,10 +226,11 @@ def seconds_since_step(moment: RunMoment) -> float | None:
 
 def seconds_waited(moment: RunMoment) -> float | None:
     """Return how long the run has waited for its next step, not counting time spent paused or stopped."""
-    if reports := moment.trainer_reports:
+    if reports := moment.active_reports:
         up_to_date = [report for report in reports if max(report.step, 0) >= moment.step]
         # The report of a paused trainer may be from just before the order to resume.
-        return max((report.waited for report in up_to_date if report.phase is not Phase.PAUSED), default=None)
+        waits = (report.waited for report in up_to_date if report.phase is not Phase.PAUSED)
+        return min(waits, default=None)  # Only the trainer that did some slow work leaves it out.
     return _age(moment.recent[-1], moment) if moment.recent else None
 
 

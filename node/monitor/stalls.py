@@ -19,6 +19,8 @@ LONG_STALL_SECONDS = 900.0
 """The least wait that counts as a stall when a step may rightly be slow, as during an evaluation."""
 NO_WORKER_SECONDS = 15.0
 """How long a trainer waits for a worker before there is a warning. A local worker may still be starting."""
+FIRST_SCORING_SECONDS = 120.0
+"""How long it waits for the first step's rewards before there is one. Nothing says yet what is usual."""
 
 _ADD_WORKER = (
     "Start one with `rollswarm join INVITE`, or restart the trainer with `--workers 1`. "
@@ -35,6 +37,9 @@ _EXPLANATIONS = {
         "a tool, an environment or an agent has not returned",
         "Try it with `rollswarm check RUN.toml`. The trainer abandons it after episodes.timeout.",
     ),
+}
+"""A stall's cause and remedy, if any trainer is in this phase. The first that fits decides."""
+_EXPLANATIONS_WITHOUT_LEADER = {
     Phase.WAITING_FOR_UPGRADE: (
         "the trainer that holds the optimizer runs an earlier release",
         "Upgrade rollswarm on the trainer that the Peers page shows as out of date.",
@@ -44,7 +49,7 @@ _EXPLANATIONS = {
         "Start that trainer again with the owner's files.",
     ),
 }
-"""A stall's cause and remedy, if any trainer is in this phase. The first that fits decides."""
+"""Phases in which one trainer may stay while the others train on, so they explain only a lack of a leader."""
 
 
 def check_quorum(moment: RunMoment) -> Iterator[Alert]:
@@ -102,8 +107,12 @@ def _find_stall(moment: RunMoment, live_reports: LiveReports) -> Alert | None:
         )
     waited = seconds_waited(moment)
     step_seconds = seconds_per_step(moment)
-    # A trainer that is too busy to report may be evaluating.
-    may_be_slow = not reports or reports[0].phase in SLOW_PHASES or step_seconds is None
+    may_be_slow = (
+        step_seconds is None
+        or not reports  # A trainer that is too busy to report may be evaluating.
+        or any(report.phase in SLOW_PHASES for report in moment.active_reports)
+        or (moment.is_worker_loading and not live_reports.workers_at_work)
+    )
     if waited is None or waited <= stall_timeout(moment, step_seconds, may_be_slow=may_be_slow):
         return None
     cause, remedy = _explain_stall(live_reports, reports)
@@ -118,7 +127,8 @@ def _explain_stall(live_reports: LiveReports, reports: list[TrainerReport]) -> t
     if not reports:
         return "the trainers are too busy to say why", _READ_THE_LOG
     phases = {report.phase for report in reports}
-    for phase, explanation in _EXPLANATIONS.items():
+    explanations = _EXPLANATIONS if reports[0].leads else _EXPLANATIONS | _EXPLANATIONS_WITHOUT_LEADER
+    for phase, explanation in explanations.items():
         if phase in phases:
             return explanation
     if not live_reports.workers_at_work:
@@ -139,7 +149,9 @@ def _explain_lack_of_workers(live_reports: LiveReports) -> tuple[str, str]:
 
 def _check_workers(moment: RunMoment, live_reports: LiveReports) -> Iterator[Alert]:
     """Warn if a trainer has been waiting for a worker, and there is none."""
-    if live_reports.workers_at_work or _longest_in(moment, Phase.WAITING_FOR_WORKERS) < NO_WORKER_SECONDS:
+    if live_reports.workers_at_work or moment.is_worker_loading:
+        return
+    if longest_in(moment, Phase.WAITING_FOR_WORKERS) < NO_WORKER_SECONDS:
         return
     cause, remedy = _explain_lack_of_workers(live_reports)
     yield Alert(kind="no_worker", severity="warning", text=f"{cause.capitalize()}.", remedy=remedy)
@@ -147,13 +159,13 @@ def _check_workers(moment: RunMoment, live_reports: LiveReports) -> Iterator[Ale
 
 def _check_scoring(moment: RunMoment) -> Iterator[Alert]:
     """Warn if a trainer has been waiting for its rewards far longer than they took in any recent step."""
-    seconds = _longest_in(moment, Phase.SCORING)
+    seconds = longest_in(moment, Phase.SCORING)
     usual = max((commit.metrics.get("time/scoring", 0) for commit in recent_steps(moment)), default=0)
-    if seconds > max(STALL_STEPS * usual, MIN_STALL_SECONDS):
-        text = f"A reward function has not returned for {format_duration(seconds)}."
+    if seconds > max(STALL_STEPS * usual, MIN_STALL_SECONDS if moment.step else FIRST_SCORING_SECONDS):
+        text = f"A trainer has waited {format_duration(seconds)} for a reward function."
         yield Alert(kind="slow_reward", severity="warning", text=text, remedy=_FIX_SLOW_REWARD)
 
 
-def _longest_in(moment: RunMoment, phase: Phase) -> float:
+def longest_in(moment: RunMoment, phase: Phase) -> float:
     """Return the most seconds for which a trainer that is in `phase` has been in it."""
     return max((report.since_phase for report in moment.trainer_reports if report.phase is phase), default=0)

@@ -109,6 +109,7 @@ class RunView:
         self._names = PeerNames(run)
         self._node: Node | None = None
         self._poller: TrainerPoller | LearnerPoller | None = None
+        self._unpolled_since = time.time()
         self._summary: _LedgerSummary | None = None
         self._cache: _PanelCache | None = None
         self._clock = clock
@@ -125,6 +126,7 @@ class RunView:
         finally:
             self._node = None
             self._poller = None
+            self._unpolled_since = time.time()
 
     def overview(self, *, private: bool, host: HostNode | None = None) -> Overview:
         """Return the run's health, alerts and totals. `host` is any node that the dashboard runs in."""
@@ -252,6 +254,7 @@ class RunView:
             disk=(usage.free, usage.total) if usage else None,
             remembered_names=self._names.read(),
             node=WatchedNode(self._node_id, self._role, folder.read_process()) if folder else None,
+            unpolled_since=None if poller else self._unpolled_since,
         )
 
     async def _fetch_blob(self, blob: Blob) -> None:

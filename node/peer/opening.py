@@ -65,7 +65,7 @@ def open_node(
             _require_own_folder(folder, role)
         else:
             _require_joinable_folder(folder, role, invite)
-        with recording_stop(folder.stop_file):
+        with recording_stop(folder.stop_file, options.root_cause):
             yield OpenNode(folder, role, options, activity, invite)
 
 

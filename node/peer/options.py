@@ -41,3 +41,9 @@ class Options:
     """Callbacks, such as a dashboard's. Each is called on the event loop once the node holds the run."""
     coordinator: "RankCoordinator | None" = None
     """Under torchrun, the ranks that a trainer is sharded over."""
+
+    def root_cause(self, error: BaseException) -> BaseException:
+        """Return why the node is ending with `error`. torchrun signals the others when a rank dies."""
+        if self.coordinator is not None and self.coordinator.heartbeats.lost.done():
+            return self.coordinator.heartbeats.lost.result()
+        return error

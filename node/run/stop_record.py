@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
@@ -98,13 +98,15 @@ def read_stop_record(path: Path) -> StopRecord | None:
 
 
 @contextmanager
-def recording_stop(path: Path) -> Iterator[None]:
-    """Record in `path` how the block ends."""
+def recording_stop(
+    path: Path, root_cause: Callable[[BaseException], BaseException] = lambda error: error
+) -> Iterator[None]:
+    """Record in `path` how the block ends. `root_cause` may trace its error to another."""
     _write(path, StopRecord(cause=StopCause.KILLED, written_at=time.time()))
     try:
         yield
     except BaseException as error:
-        _write(path, StopRecord.of(error))
+        _write(path, StopRecord.of(root_cause(error)))
         raise
     _write(path, StopRecord.of(None))
 

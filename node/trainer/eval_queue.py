@@ -91,6 +91,11 @@ class EvalQueue:
         """Whether a local worker can be counted on."""
         return bool(self._present_workers())
 
+    @property
+    def local_workers(self) -> list[str]:
+        """The keys of the local workers whose processes run."""
+        return list(self._workers)
+
     def add_worker(self, worker: str) -> None:
         """Let a key take pieces. It must be that of an honest process that this trainer has started."""
         self._workers[worker] = _LocalWorker()

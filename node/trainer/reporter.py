@@ -103,7 +103,9 @@ class Reporter:
         async with self._building:
             self._stopping = cause
             self._built_at = -math.inf
-        await self._poller_told.until(lambda: not self._unaware_pollers, STOP_NOTICE_SECONDS)
+        with suppress(Unreachable):  # Ctrl-C ends the libp2p daemon too, and then nobody can ask.
+            if self._unaware_pollers and await self._node.network.connected():
+                await self._poller_told.until(lambda: not self._unaware_pollers, STOP_NOTICE_SECONDS)
 
     async def time_phases(self) -> None:
         """Keep track of how long each phase lasts, whether or not anyone asks. Runs until cancelled."""
@@ -222,8 +224,9 @@ class Reporter:
     def _ranked_workers(self, records: dict[str, WorkerRecord], connected: set[str]) -> list[str]:
         """List the known workers: the connected first, then by accepted work, then the last heard."""
         status = self._node.activity.status
-        # A worker that the ledger names, and that is connected but has not asked yet, is loading the model.
-        loading = connected.intersection(peer.id for peer in (status.peers if status else ()))
+        # A worker that we expect, and that is connected but has not asked yet, is loading the model.
+        expected = [peer.id for peer in (status.peers if status else ())]
+        loading = connected.intersection([*expected, *self._collector.lease_server.eval_queue.local_workers])
         known = (records.keys() | loading) - set(self._run.state.trainers)
         reputations = self._collector.lease_table.reputations
 

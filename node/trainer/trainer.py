@@ -61,6 +61,7 @@ class Trainer:
         self._run = node.run
         self._activity = node.activity
         self._compute = compute
+        self._options = options
         self._clock = clock
         self._profile = Profile.own(options.name, device_name(context.policy.device))
         self._workers_to_await = 0
@@ -149,7 +150,7 @@ class Trainer:
                 keep_names(node, self._profile, worker_activity, self._membership),
             )
         except BaseException as error:
-            stop_cause = StopRecord.of(error).cause
+            stop_cause = StopRecord.of(self._options.root_cause(error)).cause
             raise
         finally:
             self._pipeline.stop()

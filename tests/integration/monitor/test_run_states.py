@@ -36,6 +36,13 @@ RECORD_TROUBLES = """() => {
     const record = () => document.querySelectorAll(selector).forEach((node) => troubles.add(node.innerText));
     new MutationObserver(record).observe(document.body, { subtree: true, childList: true, attributes: true });
 }"""
+ANSWER_WITH_OLD_TOKEN = """() => {
+    const post = BroadcastChannel.prototype.postMessage;
+    BroadcastChannel.prototype.postMessage = function (token) {
+        post.call(this, "that-of-an-earlier-start");
+        post.call(this, token);
+    };
+}"""
 HIDE = "Object.defineProperty(document, 'hidden', { value: true })"
 
 
@@ -86,6 +93,10 @@ class SteeredRun:
     def makes_steps(self, count=3):
         wanted = len(metrics(self.home)) + count
         self.trainer.until(lambda: len(metrics(self.home)) >= wanted, "steps")
+
+    def is_connected(self):
+        for tab in self.tabs:
+            expect(tab.page.locator("[data-tile=workers]")).to_have_attribute("data-value", "1")
 
     def is_training(self):
         for tab in self.tabs:
@@ -173,6 +184,7 @@ def pauses_evaluations_and_rollbacks_raise_no_alert(run):
     expect(page.locator(".toast")).to_contain_text("The order to pause is committed.")
     paused_at = time.monotonic()
 
+    page.evaluate(ANSWER_WITH_OLD_TOKEN)
     with page.context.expect_page() as opened:
         page.get_by_role("link", name="Peers").click(modifiers=["ControlOrMeta"])
     expect(opened.value.get_by_role("button", name="Add a peer")).to_be_visible()
@@ -230,8 +242,7 @@ def test_each_way_for_a_trainer_to_stop_is_told_apart(run):
 
     run.set_reward("hang")
     run.start()
-    for tab in run.tabs:
-        shows(tab, "training", "Training")
+    run.is_connected()
     with timed("a reward always raises"):
         run.set_reward("raise")
         for tab, alert in zip(run.tabs, ("node_stopped", "node_stopped", "no_step"), strict=True):
@@ -246,6 +257,7 @@ def test_each_way_for_a_trainer_to_stop_is_told_apart(run):
     run.write(last)
     run.set_reward("hang")
     run.start()
+    run.is_connected()
     run.own.page.evaluate(HIDE)
     run.own.page.evaluate(RECORD_TROUBLES)
     run.set_reward("work")
@@ -259,8 +271,7 @@ def test_each_way_for_a_trainer_to_stop_is_told_apart(run):
     for tab in run.tabs:
         wait_for(lambda tab=tab: tab.drawn("eval_reward").get(last), "the last score")
         assert tab.drawn("eval_reward")[last] == pytest.approx(final["eval_reward"])
-    [trouble] = run.own.page.evaluate("[...troubles]")
-    assert trouble.startswith("This dashboard has stopped with its node.")
+    assert "Connection lost" not in run.own.page.evaluate("[...troubles].join()")
 
     a_rollback_beyond_the_last_step_is_no_step_of_fewer(run, last)
     a_deleted_run_gives_way_to_the_next(run)

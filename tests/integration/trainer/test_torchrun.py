@@ -97,6 +97,7 @@ def test_a_signal_or_a_death_on_any_rank_ends_all_and_a_restart_goes_on(nodes, t
     node, second, third = train(size=3)
     third.signal(signal.SIGKILL)
     assert f"Rank 2 {lost}" in node.ends(os.EX_TEMPFAIL, patience=30) and second.ends() == ""
+    assert f"Rank 2 {lost}" in nodes.status(home)["stopped"]
 
     node, other = train()
     node.signal(signal.SIGKILL)

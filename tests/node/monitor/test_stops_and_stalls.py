@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kit.moments import SECOND, STEP, TRAINER, commit, moment, report, seen, steps, verdict
+from kit.moments import SECOND, STEP, TRAINER, WORKER, commit, moment, report, seen, steps, verdict
 from kit.runs import state
 from rollswarm.node.errors import EpisodesFailed, NodeError, RewardsFailed
 from rollswarm.node.lifecycle import supervise
@@ -108,6 +108,8 @@ def test_a_dead_trainers_folder_follows_the_others_through_a_pause_and_to_the_en
 def test_a_private_runs_refusal_is_not_taken_for_a_dead_trainer():
     shut_out = replace(moment(), live_reports=LiveReports(silent=SILENT, is_shut_out=True))
     assert verdict(shut_out) == ("unknown", []) and "--key" in headline(shut_out)
+    killed = with_second_trainer(in_folder(KILLED, shut_out.live_reports))
+    assert verdict(killed)[0] == "stopped" and "was killed" in headline(killed)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +128,60 @@ def test_a_stall_is_blamed_on_what_any_trainer_waits_for(phase, workers, cause):
 
 def test_a_reward_that_hangs_in_a_long_step_or_the_first_is_warned_of_before_the_stall():
     hanging = report(doing=Phase.SCORING, waited=25, since_phase=25)
-    assert verdict(moment(hanging, recent=[], step=0)) == ("troubled", ["slow_reward"])
+    first = moment(hanging, recent=[], step=0)
+    assert verdict(first) == ("starting", []) and "25 s for a reward function" in headline(first)
+    assert verdict(moment(report(doing=Phase.SCORING, since_phase=121), recent=[], step=0))[1] == [
+        "slow_reward"
+    ]
     assert verdict(moment(hanging, recent=steps(pace=600))) == ("troubled", ["slow_reward"])
     assert verdict(moment(hanging, recent=steps(pace=600, **{"time/scoring": 30}))) == ("training", [])
+
+
+def test_a_worker_that_loads_its_model_raises_no_alert_for_a_long_time():
+    def waiting(seconds, **status):
+        told = report(doing=Phase.WAITING_FOR_WORKERS, waited=seconds, since_phase=seconds)
+        return moment(told.model_copy(update={"workers": [seen(is_ready=False)]}), **status)
+
+    assert verdict(waiting(300)) == verdict(waiting(300, recent=[], step=0)) == ("starting", [])
+    assert verdict(waiting(1000)) == ("stalled", ["no_step"])
+    banned = PeerStatus(WORKER, "worker", 0, {}, banned="wrong_weights")
+    assert verdict(waiting(300, worker=banned)) == ("stalled", ["no_step"])
+
+
+@pytest.mark.parametrize(
+    ("leader", "follower", "cause"),
+    [
+        ({"doing": Phase.COMMITTING, "waited": 5}, {"doing": Phase.WAITING_FOR_TRAINERS}, None),
+        ({"doing": Phase.ALL_REDUCING}, {"doing": Phase.SAVING_CHECKPOINT}, None),
+        ({"doing": Phase.ALL_REDUCING}, {"doing": Phase.SCORING}, "a reward function"),
+        ({"doing": Phase.COLLECTING}, {"doing": Phase.CONFIG_MISMATCH, "is_ready": False}, "the workers"),
+        (
+            {"doing": Phase.COLLECTING},
+            {"doing": Phase.CATCHING_UP, "is_ready": False, "waited": 1},
+            "the workers",
+        ),
+    ],
+)
+def test_one_trainers_slow_work_is_no_stall_and_an_idle_one_neither_hides_nor_explains_one(
+    leader, follower, cause
+):
+    reports = {
+        TRAINER: report(**{"waited": 125, "leads": True} | leader),
+        SECOND: report(**{"waited": 125} | follower),
+    }
+    both = with_second_trainer(replace(moment(), live_reports=LiveReports(reports)))
+    assert cause in headline(both) if cause else verdict(both) == ("training", [])
+
+
+def test_a_dashboard_that_never_gets_through_does_not_stay_healthy():
+    running = NodeProcess(is_running=True)
+    assert verdict(in_folder(running, None, unpolled_since=0, now=30)) == ("starting", [])
+    assert verdict(in_folder(running, None, unpolled_since=0, now=90)) == ("unknown", [])
+
+
+def test_a_rare_evaluation_is_part_of_the_pace():
+    recent = [commit(step, 10 * step) for step in range(1, 21)] + [commit(21, 400, evaluation_wait=190)]
+    assert seconds_per_step(moment(recent=recent)) == 19.5
 
 
 def test_a_report_from_before_the_order_to_resume_is_no_stall():

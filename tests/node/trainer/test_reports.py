@@ -49,7 +49,7 @@ class Trainer:
         self.now, self.reputations, self.node = 0.0, Reputations(), node_on(network, path)
         self.register = WorkerActivity(self.reputations.has_accepted_work)
         collector = Mock(
-            lease_server=Mock(worker_activity=self.register),
+            lease_server=Mock(worker_activity=self.register, eval_queue=Mock(local_workers=[])),
             lease_table=Mock(reputations=self.reputations),
             pending_bans={},
         )

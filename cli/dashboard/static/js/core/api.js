@@ -24,16 +24,22 @@ function setToken(value) {
 /** Gives our token to tabs that ask for one, and asks for one if we have none, as when a link opened us. */
 export function shareTokenWithTabs() {
   let isAsking = !token.get();
-  otherTabs.onmessage = ({ data }) => {
+  otherTabs.onmessage = async ({ data }) => {
     if (data === null) {
       if (token.get()) otherTabs.postMessage(token.get());
-    } else if (isAsking && !token.get()) {
+    } else if (isAsking && (await isValid(data)) && !token.get()) {
       isAsking = false;
       setToken(data);
       redraw();
     }
   };
   if (isAsking) otherTabs.postMessage(null);
+}
+
+/** Returns whether the server takes a token. A hidden tab may still hold that of an earlier start. */
+function isValid(candidate) {
+  const reply = fetch("healthz", { method: "HEAD", headers: { Authorization: `Bearer ${candidate}` } });
+  return reply.then(({ status }) => status !== 401).catch(() => false);
 }
 
 /** Moves a `#token=…` from the URL into session storage, so that it stays out of history and shared links. */
