@@ -117,6 +117,9 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
             "is_public": False,
             "can_control": False,
             "why_not": None,
+            "ends_with_node": True,
+            "is_closing": False,
+            "reopen_command": f"rollswarm dashboard {homes[0]}",
         }
         assert site.get("overview")["step"] == paused_at
         groups_are_sorted_and_searched(owner, site, doomed)
@@ -424,7 +427,7 @@ def test_a_share_run_shows_its_learners_their_flows_and_what_is_unverified(nodes
         expect(page.locator("[data-alert=unverified]")).to_contain_text("checks no proof")
         expect(page.locator("[data-tile=learners]")).to_have_attribute("data-value", "2")
         assert page.locator("header nav a").all_inner_texts() == ["Overview", "Learners", "Rollouts"]
-        assert page.locator("main").get_by_role("button").count() == 0
+        assert page.locator("main").get_by_role("button").all_inner_texts() == ["Copy"]
 
         tab.open("learners")
         expect(page.locator(f"[data-flow='{first} {second}'][data-tone=warn]")).to_be_attached()
