@@ -48,7 +48,7 @@ def test_a_swarm_that_is_paused_rolled_back_and_restarted_equals_one_machine(nod
     old, last = hashes(home)[1], paused + 4
     assert f"step {paused + 1} has the weights of step 1" in nodes.run("rollback", home, 1)
     worker.says(f"This node holds version {paused + 1}, with the hash {old}.")
-    assert f"{paused + 1} of 100000, paused by the owner" in nodes.run("status", home)
+    assert f"{paused + 1} of 100,000, paused by the owner" in nodes.run("status", home)
 
     def amend_to(**sections):
         edited = write_run(tmp_path / "edited", model_folder, **sections)
