@@ -55,6 +55,7 @@ def build_overview(
         seconds_left=step_seconds * steps_left if step_seconds and is_advancing else None,
         reward=totals.reward,
         eval_reward=totals.eval_reward,
+        evaluated_step=totals.evaluated_step,
         base_eval_reward=totals.base_eval_reward,
         tokens_per_second=totals.tokens_per_second,
         workers=moment.live_reports.workers_at_work if moment.live_reports else None,

@@ -140,7 +140,7 @@ class PeerClassifier:
         self._newly_credited = newly_credited_workers(moment)
         step_seconds = seconds_per_step(moment) or 0
         self._recent_answer_seconds = max(RECENT_ANSWER_STEPS * step_seconds, RECENT_ANSWER_SECONDS)
-        self._max_versions_behind = moment.recipe.training.max_lag + SPARE_VERSIONS
+        self._max_versions_behind = max_versions_behind(moment)
         self._median_seconds = _median_seconds_per_group(self._live_reports)
 
     def classify(self, peer: PeerStatus) -> Diagnosis:
@@ -282,6 +282,11 @@ class PeerClassifier:
         if self._status.finished:
             return Condition.UNKNOWN, "The run has ended."
         return Condition.UNKNOWN, "This node has no report from any trainer."
+
+
+def max_versions_behind(moment: RunMoment) -> int:
+    """Return by how many versions a worker may trail the newest, before it is out of date."""
+    return moment.recipe.training.max_lag + SPARE_VERSIONS
 
 
 def late_workers(moment: RunMoment) -> dict[str, tuple[int, int]]:

@@ -166,6 +166,8 @@ class Overview(Panel):
     """The newest mean training reward, ignoring steps that were rolled back."""
     eval_reward: float | None
     """The newest held-out score, ignoring steps that were rolled back."""
+    evaluated_step: int | None
+    """The step that `eval_reward` comes from."""
     base_eval_reward: float | None
     """The base model's held-out score."""
     tokens_per_second: float | None
@@ -377,6 +379,8 @@ class Trainers(Panel):
     """The generation of the history, which rises when the owner recovers the run. It is not a data epoch."""
     version: int
     """The newest policy version, which is the last committed step."""
+    oldest_current_version: int
+    """The oldest version with which a worker is not out of date."""
     policy_hash: str
     model_bytes: int
     patch_bytes: int

@@ -7,6 +7,7 @@ from ..report.live import LiveReports
 from ..report.status import PeerStatus
 from .moment import RunMoment, compute_use
 from .names import newest_profile
+from .peers import max_versions_behind
 from .schema import Spread, TrainerRow, Trainers
 
 _MAX_MISSING_NAMED = 8
@@ -43,6 +44,7 @@ def build_trainers(moment: RunMoment, *, private: bool) -> Trainers:
         quorum=describe_quorum(moment),
         epoch=status.epoch,
         version=status.step,
+        oldest_current_version=max(status.step - max_versions_behind(moment), 0),
         policy_hash=status.policy_hash,
         model_bytes=status.model_bytes,
         patch_bytes=sum(patch.size for patch in patches),

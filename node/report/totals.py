@@ -32,8 +32,10 @@ class Totals:
     """The mean training reward."""
     tokens_per_second: float | None
     """The throughput over the `usual_steps` among the last `RECENT_STEPS`."""
+    evaluated_step: int | None = None
+    """The step that `eval_reward` comes from."""
     eval_source_metrics: dict[str, float] = field(default_factory=dict)
-    """The `sources/` metrics of the step that `eval_reward` comes from."""
+    """The `sources/` metrics of that step."""
     has_episodes: bool = False
     """Whether any step had multi-turn episodes, so that the ledger counts leases rather than groups."""
 
@@ -48,7 +50,8 @@ def read_totals(run: Run) -> Totals:
     rollbacks = recent_rollbacks(run, _MAX_ROLLBACKS)
     recent = {step: _metrics_of(rollup, step) for step in range(max(versions - RECENT_STEPS, 0), versions)}
     base = _latest_metrics(rollup, "eval_reward", 0, {})
-    evaluated = _latest_metrics(rollup, "eval_reward", last_step, rollbacks)
+    evaluated_step = _latest_step(rollup, "eval_reward", last_step, rollbacks)
+    evaluated = {} if evaluated_step is None else _metrics_of(rollup, evaluated_step)
     trained = _latest_metrics(rollup, "reward", last_step, rollbacks)
     return Totals(
         patch_bytes=int(patch_bytes),
@@ -57,6 +60,7 @@ def read_totals(run: Run) -> Totals:
         eval_reward=evaluated.get("eval_reward"),
         reward=trained.get("reward"),
         tokens_per_second=_usual_throughput(recent),
+        evaluated_step=evaluated_step,
         eval_source_metrics={name: value for name, value in evaluated.items() if name.startswith("sources/")},
         has_episodes="episodes/count" in whole_run,
     )

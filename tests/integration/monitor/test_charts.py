@@ -61,6 +61,7 @@ def test_after_a_rollback_the_legend_says_what_the_tiles_say(nodes, browser, tmp
     rewards = {step: steps[step]["reward"] for step in range(1, last + 1)}
     tab = Tab(browser, site, site.address)
     page = tab.open("overview")
+    held_out_note = page.locator("[data-tile=eval_reward] .note")
 
     # The second rollback brings back two steps that the first undid.
     for count, target in enumerate([3, 5], 1):
@@ -74,11 +75,15 @@ def test_after_a_rollback_the_legend_says_what_the_tiles_say(nodes, browser, tmp
         expected = [rewards[target], steps[target - 1]["eval_reward"]]
         assert list(map(float, shown)) == pytest.approx(expected, abs=0.005)
         assert list(tab.drawn("entropy", chart="entropy")) == list(range(1, target + 1))
+        expect(held_out_note).to_contain_text(f"by step {target - 1}")
 
     for key in ("loss", "reward_std", "completion_length"):
         assert tab.drawn(key, chart=key)[1] == steps[1][key]
     expect(page.locator("[data-constant=learning_rate]")).to_contain_text("0.001")
     assert chart(page, "kl").count() == chart(page, "learning_rate").count() == 0
+
+    assert site.order("rollback", step=1)[0] == 200
+    expect(held_out_note).to_have_text("before training")
     tab.close()
 
 

@@ -138,6 +138,9 @@ def test_an_operator_watches_and_steers_a_swarm(nodes, tmp_path, model_folder):
             lambda: {site.peers()[peer]["claims"]["policy_hash"] for peer in (ann, bob)} == {older},
             "every worker to hold the older weights",
         )
+        versions = owner.open("trainers").locator(".card:has(.versions)")
+        expect(versions).to_contain_text(f"100% of 2 workers hold version {paused_at - 2} or newer")
+        owner.open("overview")
 
         owner.press("Resume")
         trainer.until(lambda: len(metrics(home)) > paused_at + 3, "steps after the pause")

@@ -88,6 +88,13 @@ def test_a_newcomer_is_listed_with_its_claims_and_every_reason_is_explained():
     assert [(row.version, row.workers) for row in build_trainers(live, private=False).spread] == [(9, 1)]
 
 
+def test_the_trainers_page_calls_the_same_versions_current_as_the_peers_page():
+    allowed = STEP - build_trainers(moment(), private=False).oldest_current_version
+    assert row(moment(report(seen(behind=allowed)))).condition == "working"
+    assert row(moment(report(seen(behind=allowed + 1)))).condition == "out_of_date"
+    assert build_trainers(moment(step=1), private=False).oldest_current_version == 0
+
+
 def test_addresses_and_a_nodes_own_words_are_for_the_private_view_only():
     own = LiveReports(
         {TRAINER: report(seen(), waited=99, disk=Disk(free=1, total=GB))},

@@ -62,6 +62,7 @@ def test_totals_are_those_of_the_commits(long_run):
         bytes_saved=302 * long_run.manifest.model.weights.size - sent,
         base_eval_reward=steps[0]["eval_reward"],
         eval_reward=steps[300]["eval_reward"],
+        evaluated_step=300,
         reward=steps[-1]["reward"],
         tokens_per_second=pytest.approx(
             sum(line["tokens"] for line in recent) / sum(line["seconds"] for line in recent)

@@ -91,13 +91,14 @@ function lastStepNote(run) {
   return run.step > 0 ? "not known" : "none yet";
 }
 
-function heldOutNote({ eval_reward: newest, base_eval_reward: base }) {
+function heldOutNote({ eval_reward: newest, evaluated_step: step, base_eval_reward: base }) {
   if (newest === null) return "not measured";
-  if (base === null) return "the newest score";
+  if (step === 0) return "before training";
+  if (base === null) return `at step ${formatCount(step)}`;
   let tone = "quiet";
   if (newest > base) tone = "good";
   if (newest < base) tone = "bad";
-  return [h("b.toned", { "data-tone": tone }, formatChange(newest - base)), " since the start"];
+  return [h("b.toned", { "data-tone": tone }, formatChange(newest - base)), ` by step ${formatCount(step)}`];
 }
 
 function timeLeftNote(run) {

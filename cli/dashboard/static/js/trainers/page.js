@@ -92,30 +92,30 @@ export function stepTimeCard({ step_seconds: stepSeconds }) {
 }
 
 /** The card that counts the workers on each policy version. */
-function versionsCard({ spread: versions, version: newest }) {
+function versionsCard({ spread: versions, oldest_current_version: oldest }) {
   const title = "Workers by policy version";
   const countWorkers = (rows) => sum(rows.map(({ workers }) => workers));
   const total = countWorkers(versions);
   if (!total) return card(title, null, emptyState("No worker reports a version"));
-  const onNewest = countWorkers(versions.filter(({ version }) => version === newest));
+  const current = countWorkers(versions.filter(({ version }) => version >= oldest));
   const onOlder = countWorkers(versions.slice(MAX_VERSIONS_LISTED));
   const item = (label, workers, tone) =>
     h("li", h("span", label), meter(workers / total, tone), h("b", formatCount(workers)));
   const versionItem = ({ version, workers }) =>
-    item(`Version ${formatCount(version)}`, workers, version === newest ? "good" : "quiet");
+    item(`Version ${formatCount(version)}`, workers, version >= oldest ? "good" : "quiet");
   return card(
     title,
     null,
     headline(
-      formatPercent(onNewest / total),
-      `of ${pluralize(total, "worker")} hold version ${formatCount(newest)}`,
+      formatPercent(current / total),
+      `of ${pluralize(total, "worker")} hold version ${formatCount(oldest)} or newer`,
     ),
     h(
       "ul.versions",
       versions.slice(0, MAX_VERSIONS_LISTED).map(versionItem),
       onOlder > 0 && item("Older", onOlder, "quiet"),
     ),
-    h("p.note", "As each worker reports it."),
+    h("p.note", "As each worker reports it. It is normal to trail the newest version a little."),
   );
 }
 
