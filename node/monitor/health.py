@@ -14,6 +14,7 @@ from .stops import is_every_trainer_lost
 
 CANNOT_CONNECT = "This dashboard cannot connect to the swarm. Try rollswarm doctor, and start it again."
 _NEEDS_KEY = "The run is private, so to see its trainers, start the dashboard with an admitted --key."
+_TRY_REWARDS = "If that is too long, look for a call that hangs, with rollswarm check."
 
 
 def assess_health(moment: RunMoment, alerts: Sequence[Alert]) -> Health:
@@ -41,11 +42,14 @@ def assess_health(moment: RunMoment, alerts: Sequence[Alert]) -> Health:
     with_workers = f"with {pluralize(workers, 'worker')}"
     if not live_reports.workers_at_work and moment.is_worker_loading:
         return Health(state="starting", sentence=f"At {progress}, waiting for a worker to load the model.")
-    if not moment.step and (scoring := longest_in(moment, Phase.SCORING)) > MIN_STALL_SECONDS:
-        sentence = f"Starting: the first step has waited {format_duration(scoring)} for a reward function."
-        return Health(state="starting", sentence=sentence)
+    if wait := _describe_reward_wait(moment):
+        if moment.step:
+            return Health(state="training", sentence=f"At {progress}, {wait}")
+        return Health(state="starting", sentence=f"Starting: {wait}")
     if not moment.step:
         stage = f"the first step is under way, {with_workers}" if workers else "no worker is ready yet"
+        if any(report.step < 0 and report.phase is Phase.EVALUATING for report in moment.trainer_reports):
+            stage = "the base model is being evaluated"
         return Health(state="starting", sentence=f"Starting: {stage}.")
     if not workers:
         return Health(state="troubled", sentence=f"At {progress}, but no worker is active.")
@@ -75,6 +79,17 @@ def step_rate_clause(moment: RunMoment) -> str:
 
 def _progress(moment: RunMoment) -> str:
     return f"step {format_progress(moment.step, moment.status.steps)}"
+
+
+def _describe_reward_wait(moment: RunMoment) -> str:
+    """Describe a long wait for rewards that is no alert, since nothing says what is usual. Else return ""."""
+    waits = {"an evaluation": longest_in(moment, Phase.SCORING_EVALUATION)}
+    if not moment.step:
+        waits["the first step"] = longest_in(moment, Phase.SCORING)
+    for work, seconds in waits.items():
+        if seconds > MIN_STALL_SECONDS:
+            return f"{work} has waited {format_duration(seconds)} for a reward function. {_TRY_REWARDS}"
+    return ""
 
 
 def _describe_end(moment: RunMoment) -> str:

@@ -33,6 +33,7 @@ _FIX_SLOW_REWARD = (
 _READ_THE_LOG = "Read the trainer's screen and its node.log. Restarting a trainer loses no committed step."
 _EXPLANATIONS = {
     Phase.SCORING: ("a reward function has not returned", _FIX_SLOW_REWARD),
+    Phase.SCORING_EVALUATION: ("a reward function has not returned", _FIX_SLOW_REWARD),
     Phase.WAITING_FOR_EPISODES: (
         "a tool, an environment or an agent has not returned",
         "Try it with `rollswarm check RUN.toml`. The trainer abandons it after episodes.timeout.",

@@ -29,6 +29,7 @@ class Phase(StrEnum):
     ALL_REDUCING = "summing gradients"
     MAKING_PATCH = "making the patch"
     EVALUATING = "evaluating"
+    SCORING_EVALUATION = "scoring an evaluation"
     COMMITTING = "committing"
     APPLYING_STEP = "applying a step"
     SAVING_CHECKPOINT = "saving a checkpoint"

@@ -35,6 +35,7 @@ SLOW_PHASES = frozenset(
     {
         Phase.CATCHING_UP,
         Phase.EVALUATING,
+        Phase.SCORING_EVALUATION,
         Phase.HANDLING_ORDER,
         Phase.SAVING_CHECKPOINT,
         Phase.SAVING_SNAPSHOT,

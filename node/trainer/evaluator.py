@@ -109,6 +109,8 @@ class Evaluator:
         """The update whose commit waits for an evaluation, if one does."""
         self._own_progress = 0.0
         """How many jobs' worth of the piece on the model thread is done."""
+        self._is_scoring = False
+        """Whether the current evaluation has all its rollouts, and needs only their rewards."""
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         node.ledger_sync.subscribe(self._on_ledger_change)
 
@@ -174,6 +176,7 @@ class Evaluator:
 
     def _start(self, version: EvalVersion) -> _Evaluation:
         self._stop()
+        self._is_scoring = False
         recipe = self._run.state.recipe
         # Half a step's rollouts, which without shared prompts take about as long as the whole step's.
         piece_rows = max(recipe.training.groups_per_step * recipe.sampling.group_size // 2, 1)
@@ -238,10 +241,14 @@ class Evaluator:
         text = f"step {evaluation.step}: evaluating on the held-out tasks"
         show_progress = self._activity.doing(text, Phase.EVALUATING, unit="%")
         self._queue.hurry()
-        while not evaluation.task.done():
+        while not (evaluation.task.done() or self._is_scoring):
             done, total = self._queue.progress
             show_progress(min(round(100 * (done + self._own_progress)), 100 * total), 100 * total)
             await asyncio.wait([evaluation.task], timeout=_POLL_SECONDS)
+        if self._activity.now.phase is Phase.EVALUATING:  # A reward that is down has said so itself.
+            text = f"step {evaluation.step}: scoring the held-out tasks"
+            self._activity.doing(text, Phase.SCORING_EVALUATION)
+        await asyncio.wait([evaluation.task])
 
     async def _evaluate(self, context: TrainingContext, version: EvalVersion, piece_rows: int) -> Scores:
         """Sample, score and store one evaluation. Its blocking parts run on threads of their own."""
@@ -268,6 +275,7 @@ class Evaluator:
                 await self._answer(wave)
             rollouts = groups.rollouts
 
+        self._is_scoring = True
         scored: list[ScoredGroup] = []
         for indices in self._in_parts(range(len(tasks)), piece_rows):
             work = [(tasks[index], rollouts[index]) for index in indices]

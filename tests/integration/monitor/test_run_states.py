@@ -275,6 +275,7 @@ def test_each_way_for_a_trainer_to_stop_is_told_apart(run):
 
     a_rollback_beyond_the_last_step_is_no_step_of_fewer(run, last)
     a_deleted_run_gives_way_to_the_next(run)
+    a_reward_that_hangs_from_the_start_is_named(run)
 
 
 def a_rollback_beyond_the_last_step_is_no_step_of_fewer(run, last):
@@ -289,9 +290,19 @@ def a_deleted_run_gives_way_to_the_next(run):
         expect(run.folder.page.locator("main")).to_contain_text("has been deleted")
     assert run.folder.site.ask("/healthz")[0] == 503
     run.write(2)
+    run.set_reward("hang")
     run.start()
     new_id = run.own.site.get("overview")["run_id"]
     expect(run.folder.page.locator("footer")).to_contain_text(new_id[:12])
+
+
+def a_reward_that_hangs_from_the_start_is_named(run):
+    with timed("a reward hangs in the first evaluation"):
+        run.remote.close()
+        run.remote = run.open(run.nodes.start("dashboard", run.trainer.invite(run.home), "--port", 0))
+        for tab in run.tabs:
+            shows(tab, "starting", re.compile("an evaluation has waited .* a reward .* rollswarm check"))
+    run.set_reward("work")
     shows(run.folder, "starting", "no worker is ready yet")
 
 

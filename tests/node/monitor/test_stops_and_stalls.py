@@ -137,6 +137,22 @@ def test_a_reward_that_hangs_in_a_long_step_or_the_first_is_warned_of_before_the
     assert verdict(moment(hanging, recent=steps(pace=600, **{"time/scoring": 30}))) == ("training", [])
 
 
+def test_an_evaluation_that_waits_long_for_its_rewards_says_so_and_is_a_stall_only_much_later():
+    def scoring(seconds):
+        return moment(report(doing=Phase.SCORING_EVALUATION, waited=seconds, since_phase=seconds))
+
+    assert headline(scoring(5)).startswith("Training: ")
+    assert verdict(scoring(600)) == ("training", [])
+    assert "an evaluation has waited 25 s for a reward function" in headline(scoring(25))
+    assert verdict(scoring(1000)) == ("stalled", ["no_step"])
+    assert "a reward function has not returned" in headline(scoring(1000))
+
+
+def test_a_new_run_that_evaluates_its_base_model_does_not_blame_the_workers():
+    evaluating = report(doing=Phase.EVALUATING, step=-1).model_copy(update={"workers": []})
+    assert headline(moment(evaluating, recent=[], step=0)) == "Starting: the base model is being evaluated."
+
+
 def test_a_worker_that_loads_its_model_raises_no_alert_for_a_long_time():
     def waiting(seconds, **status):
         told = report(doing=Phase.WAITING_FOR_WORKERS, waited=seconds, since_phase=seconds)
