@@ -31,9 +31,10 @@ _FIX_SLOW_REWARD = (
     "The trainer abandons a call after that reward's `timeout`."
 )
 _READ_THE_LOG = "Read the trainer's screen and its node.log. Restarting a trainer loses no committed step."
+_SLOW_REWARD = ("a reward function has not returned", _FIX_SLOW_REWARD)
 _EXPLANATIONS = {
-    Phase.SCORING: ("a reward function has not returned", _FIX_SLOW_REWARD),
-    Phase.SCORING_EVALUATION: ("a reward function has not returned", _FIX_SLOW_REWARD),
+    Phase.SCORING: _SLOW_REWARD,
+    Phase.SCORING_EVALUATION: _SLOW_REWARD,
     Phase.WAITING_FOR_EPISODES: (
         "a tool, an environment or an agent has not returned",
         "Try it with `rollswarm check RUN.toml`. The trainer abandons it after episodes.timeout.",
