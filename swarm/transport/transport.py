@@ -32,6 +32,8 @@ BURST = 2000
 MAX_DEATHS = 5
 """So many deaths of the daemon within `DEATH_WINDOW_SECONDS` end the node."""
 DEATH_WINDOW_SECONDS = 300.0
+DELIVERY_SECONDS = 2.0
+"""The longest that a node stays online at its end, for replies that are still on their way."""
 
 _START_TIMEOUT = 90.0
 _RETRY_SECONDS = 2.0
@@ -63,6 +65,8 @@ class Transport:
         self._handlers: dict[str, StreamHandler] = {}
         self._streams: dict[str, dict[asyncio.Task[Any], _GetAddress]] = {}
         """Each peer's running handlers, with a function that returns where that stream comes from."""
+        self._replying: set[asyncio.Task[Any] | None] = set()
+        """The handlers that have made their reply, and whose caller has not hung up yet."""
         self._open_streams = 0
         self._max_streams = min(MAX_STREAMS, _raise_file_limit() // 2)
         self._rate_limiter = RateLimiter(REQUESTS_PER_SECOND, BURST)
@@ -80,8 +84,15 @@ class Transport:
         self, rpc: Rpc[Request, Reply], handler: Handler[Request, Reply], gate: Gate | None = None
     ) -> None:
         """Start answering an RPC with `handler`, for the callers that `gate` lets in."""
+
+        async def make_reply(peer: str, request: Request) -> Reply:
+            try:
+                return await handler(peer, request)
+            finally:  # A refusal is a reply too.
+                self._replying.add(asyncio.current_task())
+
         await self.serve_streams(
-            rpc.protocol, lambda peer, reader, writer: rpc.answer(reader, writer, peer, handler, gate)
+            rpc.protocol, lambda peer, reader, writer: rpc.answer(reader, writer, peer, make_reply, gate)
         )
 
     async def serve_streams(self, protocol: str, handler: StreamHandler) -> None:
@@ -206,11 +217,15 @@ class Transport:
             raise
         self.starts += 1
 
-    async def _stop(self) -> None:
+    async def _stop(self, delivery_seconds: float = 0.0) -> None:
+        """End the handlers and the daemon. Replies that are on their way get `delivery_seconds` to arrive."""
         self._is_stopped = True  # A handler that started from here on would outlive the transport.
         tasks = [task for streams in self._streams.values() for task in streams]
         for task in tasks:
-            task.cancel()
+            if task in self._replying:
+                asyncio.get_running_loop().call_later(delivery_seconds, task.cancel)
+            else:
+                task.cancel()
         try:
             await asyncio.gather(*tasks, return_exceptions=True)
         finally:
@@ -244,6 +259,7 @@ class Transport:
             log.exception("failed to answer %s from %s", protocol, peer)
         finally:
             writer.transport.abort()
+            self._replying.discard(task)
             self._open_streams -= 1
             del self._streams[peer][task]
             if not self._streams[peer]:
@@ -275,7 +291,7 @@ async def open_transport(
     try:
         yield transport
     finally:
-        await transport._stop()
+        await transport._stop(DELIVERY_SECONDS)
 
 
 def _has_ed25519_key(peer: str) -> bool:

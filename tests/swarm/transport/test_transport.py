@@ -9,14 +9,14 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from kit.nodes import eventually
 from rollswarm.swarm import rpc
-from rollswarm.swarm.address import Address
+from rollswarm.swarm.address import LOOPBACK, Address
 from rollswarm.swarm.errors import BadMessage, RefusalCode, Refused, SwarmError, Unreachable
 from rollswarm.swarm.identity import Identity
 from rollswarm.swarm.rate_limits import RateLimiter
 from rollswarm.swarm.rpc import Rpc, read_frame
 from rollswarm.swarm.transport import transport
 from rollswarm.swarm.transport.daemon import Daemon, ListenConfig
-from rollswarm.swarm.wire import Message
+from rollswarm.swarm.wire import MIB, Message
 
 
 class Text(Message):
@@ -179,6 +179,35 @@ async def test_no_handler_starts_while_the_transport_stops(peer, background):
     release.set()
     await serving
     assert heard == ["early"]
+
+
+async def test_a_transport_that_stops_first_delivers_the_replies_that_it_has_made(peer, monkeypatch):
+    async def reply(_caller, _request):
+        has_replied.set()
+        return last_words
+
+    monkeypatch.setattr(transport, "DELIVERY_SECONDS", 1000)
+    large = Rpc("large", Text, Text, max_reply=9 * MIB)
+    last_words, has_replied, client = Text(text="x" * 8 * MIB), asyncio.Event(), await peer()
+    async with transport.open_transport(Identity(), [LOOPBACK]) as server:
+        await server.serve(large, reply)
+        await client.dial(server.addresses[0])
+        call = asyncio.create_task(client.call(server.id, large, Text(text="hi")))
+        await has_replied.wait()
+    assert await call == last_words
+
+
+async def test_a_caller_that_never_hangs_up_cannot_keep_a_transport_from_stopping(peer, monkeypatch):
+    monkeypatch.setattr(rpc, "RPC_TIMEOUT", 1000)
+    monkeypatch.setattr(transport, "DELIVERY_SECONDS", 0.1)
+    client = await peer()
+    async with asyncio.timeout(60), transport.open_transport(Identity(), [LOOPBACK]) as server:
+        await server.serve(ECHO, echo)
+        await client.dial(server.addresses[0])
+        reader, writer = await client.open_stream(server.id, ECHO.protocol)
+        await ECHO.ask(reader, writer, Text(text="hi"))
+    assert await reader.read() == b""
+    writer.close()
 
 
 async def test_calls_that_fail_or_are_cancelled_leave_no_socket_open(pair):
