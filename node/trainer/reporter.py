@@ -10,7 +10,6 @@ from cachetools import TTLCache
 
 from ...swarm.errors import RefusalCode, Refused, Unreachable
 from ...swarm.rate_limits import RateLimiter
-from ...swarm.timing import Notifier
 from ...swarm.wire import MIB
 from ..peer.ledger_sync import LedgerChange
 from ..peer.node import Node
@@ -40,10 +39,11 @@ BURST_SECONDS = 4.0
 """How many seconds' worth of those bytes may be sent at once."""
 MIN_OVERDUE_SECONDS = 10.0
 """No worker is reported as overdue sooner than this."""
-POLLER_SILENCE_SECONDS = 3.0
-"""A dashboard asks once a second, so after this long it has gone."""
-STOP_NOTICE_SECONDS = 2.5
+POLLER_SILENCE_SECONDS = 30.0
+"""After this long, a connected peer no longer counts as polling. A busy machine delays a poll by seconds."""
+STOP_NOTICE_SECONDS = 5.0
 """The longest that a stopping trainer stays for dashboards to hear why."""
+_RECHECK_SECONDS = 0.1
 _MAX_POLLERS = 256
 _NEEDED_DISK_IN_VERSIONS = 7
 """A checkpoint takes six times a version's bytes, and a snapshot one."""
@@ -88,9 +88,8 @@ class Reporter:
         """When the last step was committed, if we saw that happen."""
         self._wait = StepWait(clock())
         self._stopping: StopCause | None = None
-        self._unaware_pollers = TTLCache[str, None](_MAX_POLLERS, POLLER_SILENCE_SECONDS)
-        """The peers that have lately got a report without `stopping`."""
-        self._poller_told = Notifier()
+        self._unaware_callers = TTLCache[str, bool](_MAX_POLLERS, POLLER_SILENCE_SECONDS, clock)
+        """The peers that have lately got a report without `stopping`, and whether each will ask again."""
         node.ledger_sync.subscribe(self._on_ledger_change)
         node.ledger_sync.subscribe_to_followers(lambda peer: self._worker_activity.on_contact(peer, clock()))
 
@@ -103,9 +102,11 @@ class Reporter:
         async with self._building:
             self._stopping = cause
             self._built_at = -math.inf
-        with suppress(Unreachable):  # Ctrl-C ends the libp2p daemon too, and then nobody can ask.
-            if self._unaware_pollers and await self._node.network.connected():
-                await self._poller_told.until(lambda: not self._unaware_pollers, STOP_NOTICE_SECONDS)
+        # Ctrl-C ends the libp2p daemon too, and then nobody can ask.
+        with suppress(Unreachable, TimeoutError):
+            async with asyncio.timeout(STOP_NOTICE_SECONDS):
+                while any(map(self._unaware_callers.get, await self._node.network.connected())):
+                    await asyncio.sleep(_RECHECK_SECONDS)
 
     async def time_phases(self) -> None:
         """Keep track of how long each phase lasts, whether or not anyone asks. Runs until cancelled."""
@@ -164,10 +165,10 @@ class Reporter:
         if is_limited and not self._bytes_limiter.take("everyone", len(self._encoded.body)):
             raise Refused(RefusalCode.OVERLOADED)
         if report.stopping is None:
-            self._unaware_pollers[peer] = None
+            # A trainer asks once for our name, and again only if it has a dashboard.
+            self._unaware_callers[peer] = peer not in state.trainers or peer in self._unaware_callers
         else:
-            self._unaware_pollers.pop(peer, None)
-            self._poller_told.notify()
+            self._unaware_callers.pop(peer, None)
         return self._encoded
 
     def _on_ledger_change(self, change: LedgerChange) -> None:

@@ -22,6 +22,7 @@ from rollswarm.node.rollouts.scheduler import MAX_HELD
 from rollswarm.node.rollouts.throughput import Throughput
 from rollswarm.node.run.manifest import Manifest
 from rollswarm.node.run.protocol import ManifestRequest, Profile
+from rollswarm.node.run.stop_record import StopCause
 from rollswarm.node.trainer import name_keeper, reporter
 from rollswarm.node.trainer.lease_server import MAX_WORKER_RECORDS, WorkerActivity
 from rollswarm.node.trainer.rounds import Heartbeat, LocalState
@@ -183,6 +184,36 @@ async def test_reports_are_bounded_and_keep_secrets(trainer, peer):
     node.run.state = replace(node.run.state, recipe=private)
     with pytest.raises(Refused, match="private"):
         await visitor.call(TRAINER.id, REPORT, ASK)
+
+
+async def test_a_stopping_trainer_stays_for_a_dashboard_whose_poll_was_held_up(trainer, peer, monkeypatch):
+    monkeypatch.setattr(reporter, "STOP_NOTICE_SECONDS", 1000)
+    slow, quick = [await peer(trainer.node.network) for _ in range(2)]
+    await slow.call(TRAINER.id, REPORT, ASK)
+    trainer.now += 20
+    await quick.call(TRAINER.id, REPORT, ASK)
+    stopping = asyncio.create_task(trainer.reporter.announce_stop(StopCause.REQUESTED))
+    assert (await quick.call(TRAINER.id, REPORT, ASK)).stopping == "requested"
+    assert not (await asyncio.wait([stopping], timeout=0.5))[0]
+    assert (await slow.call(TRAINER.id, REPORT, ASK)).stopping == "requested"
+    await asyncio.wait_for(stopping, 60)
+
+
+@pytest.mark.parametrize("who", ["a dashboard that has left", "a dashboard of long ago", "another trainer"])
+async def test_a_stopping_trainer_does_not_stay_for(who, trainer, monkeypatch):
+    monkeypatch.setattr(reporter, "STOP_NOTICE_SECONDS", 1000)
+    run = trainer.node.run
+    async with open_transport(Identity()) as caller:
+        if who == "another trainer":
+            run.state = replace(run.state, trainers=(TRAINER.id, caller.id))
+        await caller.dial(trainer.node.network.addresses[0])
+        await caller.call(TRAINER.id, REPORT, ASK)
+        if who == "a dashboard of long ago":
+            trainer.now += reporter.POLLER_SILENCE_SECONDS
+        stopping = asyncio.create_task(trainer.reporter.announce_stop(StopCause.ENDED))
+        if who != "a dashboard that has left":
+            await asyncio.wait_for(stopping, 60)
+    await asyncio.wait_for(stopping, 60)
 
 
 def test_the_phases_that_readers_act_on_keep_their_wire_values_and_an_unknown_one_is_harmless():
