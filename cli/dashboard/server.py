@@ -9,6 +9,7 @@ from typing import Self
 
 from ...node.errors import NodeError
 from ...node.http_server import is_loopback, listen, serve_http, url_of
+from ...node.lifecycle import supervise
 from ...node.monitor.view import HostNode, RunView
 from ...node.report.activity import Activity
 from .app import create_app
@@ -82,7 +83,9 @@ class Dashboard:
 
     async def serve(self) -> None:
         """Serve requests until cancelled."""
-        await serve_http(self._app, self._socket, MAX_CONNECTIONS)
+        await supervise(
+            serve_http(self._app, self._socket, MAX_CONNECTIONS), self._app.state.tabs.keep_time()
+        )
 
 
 def _pop_token_from_environment() -> str | None:

@@ -10,19 +10,27 @@ CLOSING_TIMEOUT = 8.0
 """The longest that a dashboard stays for its tabs."""
 _MAX_TABS = 64
 _SILENCE_SECONDS = 5.0
-"""A tab polls each second, so after this long it has been closed."""
+"""A tab polls each second, so after this long in which we could have heard it, it has been closed."""
 _POLLS_TO_FINISH = 2
 """A tab learns of the end from its first poll, and has asked for the last charts before its second."""
 _RECHECK_SECONDS = 0.05
+_TICK_SECONDS = 0.5
 
 
 class OpenTabs:
     """The tabs that have asked for the overview lately. Use it from the event loop alone."""
 
     def __init__(self) -> None:
-        self._polls = TTLCache[str, int](_MAX_TABS, _SILENCE_SECONDS)
+        self._seconds_listened = 0.0
+        self._polls = TTLCache[str, int](_MAX_TABS, _SILENCE_SECONDS, lambda: self._seconds_listened)
         """Each tab's number of polls since closing began."""
         self._is_closing = False
+
+    async def keep_time(self) -> None:
+        """Time the tabs' silence until cancelled, except while the event loop is blocked and hears nobody."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._seconds_listened += _TICK_SECONDS
 
     def record_poll(self, tab: str) -> None:
         """Note that a tab has asked for the overview."""

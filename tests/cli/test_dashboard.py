@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import time
 from contextlib import closing
 from unittest import mock
 
@@ -19,6 +20,7 @@ from kit.dashboards import Site, counts
 from kit.nodes import Nodes, wait_for
 from kit.runs import OWNER, TRAINER, amended, commit, manifest
 from rollswarm.cli.dashboard import guard as guarding
+from rollswarm.cli.dashboard import tabs
 from rollswarm.cli.dashboard.app import create_app
 from rollswarm.cli.dashboard.guard import BURST, MAX_BODY_BYTES, Access
 from rollswarm.cli.dashboard.server import TOKEN_VARIABLE, Dashboard
@@ -268,3 +270,20 @@ def test_a_chosen_token_is_never_printed_or_inherited_and_may_not_be_short():
     assert "http://127.0.0.1:" in str(said) and "ones-own" not in str(said)
     with mock.patch.dict(os.environ, {TOKEN_VARIABLE: "short"}), pytest.raises(NodeError, match="least 16"):
         Dashboard(port=0)
+
+
+async def test_a_closing_dashboard_forgets_a_silent_tab_but_not_one_that_it_could_not_hear(monkeypatch):
+    monkeypatch.setattr(tabs, "CLOSING_TIMEOUT", 1000)
+    monkeypatch.setattr(tabs, "_SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(tabs, "_TICK_SECONDS", 0.01)
+
+    async def close_after_blocking(open_tabs):
+        open_tabs.record_poll("a tab")
+        time.sleep(0.3)  # The fault: the node blocks its event loop as it stops.
+        closing = asyncio.create_task(open_tabs.wait_until_current())
+        await asyncio.sleep(0)
+        assert not closing.done()
+        await asyncio.wait_for(closing, 60)
+
+    with Dashboard(port=0) as server:
+        await supervise(close_after_blocking(server._app.state.tabs), server.serve())
