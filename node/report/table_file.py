@@ -149,14 +149,21 @@ def _widen_type(known: "pa.DataType | None", values: list[Any]) -> "pa.DataType 
 
 
 def _can_hold(kind: "pa.DataType | None", values: list[Any]) -> bool:
-    """Return whether a type holds these values. Widening to a float does not suit every integer."""
+    """Return whether a type holds these values. A float holds no large integer, and makes True into 1.0."""
     import pyarrow as pa
 
     try:
-        pa.array(values, kind)
+        array = pa.array(values, kind)
     except pa.ArrowException:
         return False
-    return True
+    booleans = _count_booleans(values)
+    return not booleans or _count_booleans(array.to_pylist()) == booleans
+
+
+def _count_booleans(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return sum(map(_count_booleans, value)) if isinstance(value, list) else isinstance(value, bool)
 
 
 def _has_empty_struct(kind: "pa.DataType") -> bool:

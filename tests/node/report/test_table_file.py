@@ -54,6 +54,20 @@ def test_an_integer_that_no_float_holds_makes_a_column_of_floats_text(tmp_path, 
     assert read_rows(tmp_path / "rows.parquet") == [{"answer": "9007199254740993"}, {"answer": "0.5"}]
 
 
+@pytest.mark.parametrize("row_group_bytes", [1, 1000])
+def test_a_boolean_after_a_float_does_not_become_a_number(tmp_path, monkeypatch, row_group_bytes):
+    monkeypatch.setattr(table_file, "ROW_GROUP_BYTES", row_group_bytes)
+    rows = [
+        {"plain": 1.5, "nested": {"a": [0.5]}, "apart": {"a": 0.5, "b": True}},
+        {"plain": True, "nested": {"a": [False]}, "apart": {"a": 2, "b": False}},
+    ]
+    write_rows(tmp_path / "rows.parquet", rows)
+    assert read_rows(tmp_path / "rows.parquet") == [
+        {"plain": "1.5", "nested": '{"a": [0.5]}', "apart": {"a": 0.5, "b": True}},
+        {"plain": "true", "nested": '{"a": [false]}', "apart": {"a": 2.0, "b": False}},
+    ]
+
+
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
 def test_a_failure_among_the_rows_leaves_no_file(tmp_path, suffix):
     def rows():
