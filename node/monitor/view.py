@@ -224,9 +224,8 @@ class RunView:
             head = run.state.head
             if self._summary is None or self._summary.head != head:
                 status = replace(Status.of(run), model=public_name(run.manifest.model))
-                self._summary = _LedgerSummary(
-                    run, head, status, recent_commits(run.ledger), read_totals(run)
-                )
+                totals = read_totals(run, status.step)  # Another step may have been committed meanwhile.
+                self._summary = _LedgerSummary(run, head, status, recent_commits(run.ledger), totals)
             return self._summary
 
     def _cached_panel(self, key: Hashable, build: Callable[[RunMoment, Totals], T]) -> T:

@@ -40,10 +40,11 @@ class Totals:
     """Whether any step had multi-turn episodes, so that the ledger counts leases rather than groups."""
 
 
-def read_totals(run: Run) -> Totals:
-    """Read a run's headline metrics."""
+def read_totals(run: Run, last_step: int | None = None) -> Totals:
+    """Read a run's headline metrics, as of `last_step` or else of its newest step."""
     rollup = run.ledger.rollup
-    last_step = run.state.step
+    if last_step is None:
+        last_step = run.state.step
     versions = last_step + 1
     whole_run = merge_sums(map(rollup.read_span, covering_spans(0, versions)))
     patch_count, patch_bytes, _ = whole_run.get("patch_bytes", (0, 0.0, 0))

@@ -169,11 +169,11 @@ def test_each_stall_is_shown_with_its_cause_and_a_healthy_run_raises_no_alert(ru
 
 def the_wait_for_a_worker_spoils_no_estimate(run):
     overview = run.own.site.get("overview")
+    wait_for(lambda: len(metrics(run.home)) > overview["step"], "that step's line, which may await a score")
     waited, *steps = metrics(run.home)[1 : overview["step"] + 1]
     slowest = max(step["seconds"] for step in steps)
     assert waited["seconds"] > 15 > slowest
-    # Halved, since the tile may count one more step, which was committed while the ledger was being read.
-    assert overview["tokens_per_second"] > min(step["tokens"] / step["seconds"] for step in steps) / 2
+    assert overview["tokens_per_second"] >= min(step["tokens"] / step["seconds"] for step in steps)
     assert overview["seconds_left"] < 10_000 * waited["seconds"] / 2
 
 

@@ -36,6 +36,18 @@ def test_a_panel_is_made_once_until_time_passes_or_the_ledger_moves(run):
     assert view.overview(private=False).step == 2
 
 
+def test_the_tiles_are_of_the_step_shown_though_another_is_committed_during_the_read(run, monkeypatch):
+    def commit_once_and_read_credit():
+        monkeypatch.undo()
+        commit(run, metrics={"reward": 0.9})
+        return run.ledger.credit()
+
+    view = RunView(run)
+    monkeypatch.setattr(run.ledger, "credit", commit_once_and_read_credit)
+    overviews = [view.overview(private=False) for _ in range(2)]
+    assert [(overview.step, overview.reward) for overview in overviews] == [(1, 0.5), (2, 0.9)]
+
+
 def test_a_row_of_orders_leaves_the_last_steps_metrics(run):
     for sequence, kind in enumerate([OrderKind.PAUSE, OrderKind.RESUME] * 20, 1):
         commit(run, CommitKind.ORDER, orders=[Order(run=run.id, sequence=sequence, kind=kind).sign(OWNER)])
