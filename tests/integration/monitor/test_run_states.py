@@ -251,10 +251,11 @@ def test_each_way_for_a_trainer_to_stop_is_told_apart(run):
     assert run.trainer.process.wait() == 75
     for tab in (run.own, run.folder):
         expect(tab.page.locator("[data-alert=node_stopped]")).to_contain_text(f"{SECRET} <b>is wrong</b>")
-    assert SECRET in run.nodes.status(run.home)["stopped"]
+    status = run.nodes.status(run.home)
+    assert SECRET in status["stopped"]
     assert SECRET not in run.folder.site.ask("/api/v1/overview", token=False)[1] + run.remote.page.content()
 
-    last = len(metrics(run.home)) + 2
+    last = status["step"] + 3  # metrics.jsonl may be some steps behind, while a score is awaited.
     run.write(last)
     run.set_reward("hang")
     run.start()
