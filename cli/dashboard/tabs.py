@@ -10,7 +10,7 @@ CLOSING_TIMEOUT = 8.0
 """The longest that a dashboard stays for its tabs."""
 _MAX_TABS = 64
 _SILENCE_SECONDS = 5.0
-"""A tab polls each second, so after this long in which we could have heard it, it has been closed."""
+"""A tab polls each second, so one that is silent for this long has been closed."""
 _POLLS_TO_FINISH = 2
 """A tab learns of the end from its first poll, and has asked for the last charts before its second."""
 _RECHECK_SECONDS = 0.05

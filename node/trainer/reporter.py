@@ -89,7 +89,7 @@ class Reporter:
         self._wait = StepWait(clock())
         self._stopping: StopCause | None = None
         self._unaware_callers = TTLCache[str, bool](_MAX_POLLERS, POLLER_SILENCE_SECONDS, clock)
-        """The peers that have lately got a report without `stopping`, and whether each will ask again."""
+        """The peers that have lately got a report without `stopping`, and whether each seems to poll."""
         node.ledger_sync.subscribe(self._on_ledger_change)
         node.ledger_sync.subscribe_to_followers(lambda peer: self._worker_activity.on_contact(peer, clock()))
 
@@ -165,7 +165,7 @@ class Reporter:
         if is_limited and not self._bytes_limiter.take("everyone", len(self._encoded.body)):
             raise Refused(RefusalCode.OVERLOADED)
         if report.stopping is None:
-            # A trainer asks once for our name, and again only if it has a dashboard.
+            # A trainer's single call is for our name. Only further calls suggest a dashboard.
             self._unaware_callers[peer] = peer not in state.trainers or peer in self._unaware_callers
         else:
             self._unaware_callers.pop(peer, None)

@@ -66,7 +66,7 @@ class Transport:
         self._streams: dict[str, dict[asyncio.Task[Any], _GetAddress]] = {}
         """Each peer's running handlers, with a function that returns where that stream comes from."""
         self._replying: set[asyncio.Task[Any] | None] = set()
-        """The handlers that have made their reply, and whose caller has not hung up yet."""
+        """The running calls whose handler has ended, so that at most the reply is left to deliver."""
         self._open_streams = 0
         self._max_streams = min(MAX_STREAMS, _raise_file_limit() // 2)
         self._rate_limiter = RateLimiter(REQUESTS_PER_SECOND, BURST)
@@ -88,7 +88,7 @@ class Transport:
         async def make_reply(peer: str, request: Request) -> Reply:
             try:
                 return await handler(peer, request)
-            finally:  # A refusal is a reply too.
+            finally:  # The handler's refusal is a reply too.
                 self._replying.add(asyncio.current_task())
 
         await self.serve_streams(
