@@ -158,15 +158,15 @@ class RunMoment:
         return StopCause.ENDED in self.live_reports.stops.values()
 
 
-def recent_commits(ledger: Ledger) -> list[Commit]:
-    """Return the latest commits, the latest steps and the latest rollback, oldest first.
+def recent_commits(ledger: Ledger, up_to: int) -> list[Commit]:
+    """Return the latest commits, the latest steps and the latest rollback up to a height, oldest first.
 
     The steps are read separately, since a long series of orders would crowd them out.
     """
     commits = [
-        *ledger.recent(RECENT_COMMITS),
-        *ledger.recent(RECENT_COMMITS, CommitKind.TRAIN),
-        *ledger.recent(1, CommitKind.ROLLBACK),
+        *ledger.recent(RECENT_COMMITS, up_to=up_to),
+        *ledger.recent(RECENT_COMMITS, CommitKind.TRAIN, up_to),
+        *ledger.recent(1, CommitKind.ROLLBACK, up_to),
     ]
     by_height = {commit.height: commit for commit in commits}
     return [by_height[height] for height in sorted(by_height)]

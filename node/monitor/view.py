@@ -221,11 +221,12 @@ class RunView:
         """Return the ledger's summary, which is read again only when its head has moved."""
         with self._lock:
             run = self.run
-            head = run.state.head
-            if self._summary is None or self._summary.head != head:
+            state = run.state
+            if self._summary is None or self._summary.head != state.head:
                 status = replace(Status.of(run), model=public_name(run.manifest.model))
-                totals = read_totals(run, status.step)  # Another step may have been committed meanwhile.
-                self._summary = _LedgerSummary(run, head, status, recent_commits(run.ledger), totals)
+                # The file may hold later commits. A page that saw their height would not fetch them again.
+                recent = recent_commits(run.ledger, state.height)
+                self._summary = _LedgerSummary(run, state.head, status, recent, read_totals(run, status.step))
             return self._summary
 
     def _cached_panel(self, key: Hashable, build: Callable[[RunMoment, Totals], T]) -> T:

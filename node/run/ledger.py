@@ -236,9 +236,11 @@ class Ledger:
             yield from (Commit.decode(certificate.body) for certificate in page)
             start += len(page)
 
-    def recent(self, count: int, kind: CommitKind | None = None) -> list[Commit]:
-        """Return the last `count` commits, of any kind or of one, oldest first."""
+    def recent(self, count: int, kind: CommitKind | None = None, up_to: int | None = None) -> list[Commit]:
+        """Return the last `count` commits, of any kind or of one, oldest first. `up_to` is a last height."""
         condition, values = ("kind = ?", [kind.value]) if kind else ("1", [])
+        if up_to is not None:
+            condition, values = f"{condition} AND height <= ?", [*values, up_to]
         found = self._select(f"{condition} ORDER BY height DESC LIMIT ?", *values, max(count, 0))
         return [Commit.decode(certificate.body) for certificate in reversed(found)]
 

@@ -48,6 +48,20 @@ def test_the_tiles_are_of_the_step_shown_though_another_is_committed_during_the_
     assert [(overview.step, overview.reward) for overview in overviews] == [(1, 0.5), (2, 0.9)]
 
 
+def test_the_height_changes_with_the_charts_when_another_process_has_written_ahead(run, tmp_path):
+    with Folder(tmp_path).find_run(run.id) as reader:
+        view = RunView(reader)
+        reader.ledger.refresh()
+        commit(run, metrics={"reward": 0.9})
+
+        def shown():
+            return view.overview(private=False).height, view.series().lines["reward"].values
+
+        assert shown() == (1, [0.5])
+        reader.ledger.refresh()
+        assert shown() == (2, [0.5, 0.9])
+
+
 def test_a_row_of_orders_leaves_the_last_steps_metrics(run):
     for sequence, kind in enumerate([OrderKind.PAUSE, OrderKind.RESUME] * 20, 1):
         commit(run, CommitKind.ORDER, orders=[Order(run=run.id, sequence=sequence, kind=kind).sign(OWNER)])
