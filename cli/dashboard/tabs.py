@@ -12,7 +12,7 @@ _MAX_TABS = 64
 _SILENCE_SECONDS = 5.0
 """A tab polls each second, so one that is silent for this long has been closed."""
 _POLLS_TO_FINISH = 2
-"""A tab learns of the end from its first poll, and has asked for the last charts before its second."""
+"""A tab learns of the end from its first poll, and makes its second once it has the last charts."""
 _RECHECK_SECONDS = 0.05
 _TICK_SECONDS = 0.5
 

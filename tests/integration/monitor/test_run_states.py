@@ -43,6 +43,17 @@ ANSWER_WITH_OLD_TOKEN = """() => {
         post.call(this, token);
     };
 }"""
+DELAY_CHARTS_BEYOND_THE_END = """() => {
+    const send = fetch;
+    const isDue = new Promise((resolve) => {
+        const check = () => document.querySelector("[data-notice=closed]") && setTimeout(resolve, 1500);
+        new MutationObserver(check).observe(document.body, { subtree: true, childList: true });
+    });
+    window.fetch = async (url, options) => {
+        if (url.endsWith("series")) await isDue;
+        return send(url, options);
+    };
+}"""
 HIDE = "Object.defineProperty(document, 'hidden', { value: true })"
 
 
@@ -261,6 +272,7 @@ def test_each_way_for_a_trainer_to_stop_is_told_apart(run):
     run.start()
     run.is_connected()
     run.own.page.evaluate(HIDE)
+    run.own.page.evaluate(DELAY_CHARTS_BEYOND_THE_END)
     run.own.page.evaluate(RECORD_TROUBLES)
     run.set_reward("work")
     wait_for(lambda: len(metrics(run.home)) > last, "the last step")

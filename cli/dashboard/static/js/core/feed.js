@@ -44,6 +44,11 @@ export class Feed {
     return { data: this.data, error: isLoading ? null : this.error, isLoading };
   }
 
+  /** Whether a request is under way. */
+  get isFetching() {
+    return this.#pendingRequest !== null;
+  }
+
   /** Fetches `path` again at once. */
   refresh(path) {
     return this.#fetch(path, this.#lastRequestKey);
