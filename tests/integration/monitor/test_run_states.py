@@ -46,12 +46,15 @@ ANSWER_WITH_OLD_TOKEN = """() => {
 DELAY_CHARTS_BEYOND_THE_END = """() => {
     const send = fetch;
     const isDue = new Promise((resolve) => {
-        const check = () => document.querySelector("[data-notice=closed]") && setTimeout(resolve, 1500);
+        const check = () => document.querySelector("[data-notice=closed]") && setTimeout(resolve, 700);
         new MutationObserver(check).observe(document.body, { subtree: true, childList: true });
     });
     window.fetch = async (url, options) => {
         if (url.endsWith("series")) await isDue;
-        return send(url, options);
+        const response = await send(url, options);
+        // The next poll is then due as soon as this one ends.
+        if (url.endsWith("overview")) await new Promise((resolve) => setTimeout(resolve, 1100));
+        return response;
     };
 }"""
 HIDE = "Object.defineProperty(document, 'hidden', { value: true })"

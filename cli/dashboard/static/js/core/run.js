@@ -7,15 +7,14 @@ const TIMEOUT_SECONDS = 8;
 export const overviewFeed = new Feed(TIMEOUT_SECONDS);
 const seriesFeed = new Feed();
 let shownRunId;
-let polledTick;
 
 /** Returns the newest overview, or null if there is none, and polls for the next. */
 export function readRun() {
   const isClosing = overviewFeed.data?.viewer.is_closing;
   if (isClosing) readSeries(overviewFeed.data);
   // A closing dashboard exits at our next poll, so that waits until we have its last charts.
-  if (!(isClosing && seriesFeed.isFetching)) polledTick = polling.ticks;
-  const { data: run } = overviewFeed.read("overview", polledTick);
+  if (!(isClosing && seriesFeed.isFetching)) overviewFeed.read("overview", polling.ticks);
+  const run = overviewFeed.data;
   if (!run) return null;
   // Another run has taken this one's place, and nothing that the pages hold is true of it.
   if (run.run_id !== (shownRunId ??= run.run_id)) location.reload();
