@@ -6,7 +6,7 @@ from rollswarm.cli.main import main
 from rollswarm.swarm.transport.transport import Transport
 
 
-async def linger(_transport):
+async def linger(_transport, _delivery_seconds=0.0):
     print("Only the transport is left.", flush=True)
     await asyncio.Event().wait()
 
