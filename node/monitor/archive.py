@@ -184,10 +184,11 @@ class Archive:
             return [self._commit_with_batch(search.step)], search.step
         filters = [name for name, value in (("peer", search.peer), ("source", search.source)) if value]
         lookback = MAX_LOOKBACK_STEPS if filters else MAX_SEARCHED_STEPS
-        kept_steps = self._run.state.recipe.training.keep_rollouts
-        recent = self._run.ledger.recent(min(lookback, kept_steps), CommitKind.TRAIN)
+        state = self._run.state
+        kept_steps = state.recipe.training.keep_rollouts
         # Another process may have written steps that our state lacks, whose groups could not be opened yet.
-        recent = [commit for commit in recent if commit.batch and commit.step <= self._run.state.step]
+        recent = self._run.ledger.recent(min(lookback, kept_steps), CommitKind.TRAIN, up_to=state.height)
+        recent = [commit for commit in recent if commit.batch]
         if not recent:
             raise Unavailable("No step has been trained yet.")
         chosen: list[Commit] = []
